@@ -1,0 +1,92 @@
+"""What a store says about itself: its settings, written first, and its manifest, written last."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import xxhash
+
+from datastore.errors import UserError
+from datastore.storage import Folder
+from datastore.windows import Windowing
+
+SETTINGS = "store.json"
+MANIFEST = "manifest.json"
+MODEL_FILES = "model"
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Hashes of a model's weights that can be compared whatever dtype each side was loaded in."""
+
+    signs: str
+    """Of the sign bits, which no rounding changes."""
+    rounded: dict[str, str]
+    """Of the weights rounded to each half precision that the loaded ones still determine."""
+
+    def matches(self, other: "Fingerprint") -> bool:
+        shared = self.rounded.keys() & other.rounded.keys()
+        return self.signs == other.signs and all(self.rounded[name] == other.rounded[name] for name in shared)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    format: Literal[1] = 1
+    model: str
+    fingerprint: Fingerprint
+    layer: str
+    dimension: int
+    dtype: str
+    windowing: Windowing
+
+    def check_model(self, name: str, fingerprint: Fingerprint) -> None:
+        if not self.fingerprint.matches(fingerprint):
+            raise UserError(
+                f"This store holds keys from the model {self.model}, but the weights of {name} differ from "
+                "those it was built with, so distances would be meaningless. "
+                "Pass --model with the original weights, or build a new store."
+            )
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    """Its path in the store."""
+    rows: int
+    bytes: int
+    checksum: str
+    """XXH3-128 of the file."""
+    batches: list[tuple[int, int, int]]
+    """Each record batch's row count and the byte offsets of its keys and values, for reads by range."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    rows: int
+    shards: list[Shard]
+    corpora: int = 0
+    """How many planned corpora the shards cover. A store from Saver or import has none."""
+
+    def identity(self, rows: int | None = None) -> str:
+        """A hash of the shards that hold the first `rows` rows, which an append leaves unchanged."""
+        digest, seen = xxhash.xxh3_128(), 0
+        for shard in self.shards:
+            if rows is not None and seen >= rows:
+                break
+            digest.update(shard.checksum.encode())
+            seen += shard.rows
+        return digest.hexdigest()
+
+
+def shard_name(corpus: int, number: int) -> str:
+    return f"shards/{corpus:05d}-{number:07d}.arrow"
+
+
+def require_empty(folder: Folder) -> None:
+    """Refuse to start a store where anything else is kept."""
+    if folder.exists() and folder.fs.isfile(folder.root):
+        raise UserError(f"--out {folder} is a file, and a store is a folder. Give a new or empty folder.")
+    if names := list(folder.sizes()):
+        raise UserError(
+            f"--out {folder} holds other files ({', '.join(names[:3])}), which are left untouched. "
+            "Give a new or empty folder."
+        )

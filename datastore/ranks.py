@@ -1,0 +1,62 @@
+"""The processes that share a job: under torchrun or accelerate, or alone."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from datastore.errors import UserError
+
+T = TypeVar("T")
+
+# Ranks wait this long for the main one to tokenise or train. A dead rank is noticed without it.
+PATIENCE = timedelta(days=7)
+
+
+class Ranks:
+    """This process's place among them. Methods that exchange data must be called by every rank."""
+
+    def __init__(self, alone: bool = False) -> None:
+        self.index, self.count = 0, 1
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if not alone and "WORLD_SIZE" in os.environ:
+            from accelerate import PartialState
+
+            threads = torch.get_num_threads()
+            state = PartialState(cpu=self.device.type == "cpu", timeout=PATIENCE)
+            torch.set_num_threads(threads)
+            self.index, self.count, self.device = state.process_index, state.num_processes, state.device
+            if self.count != int(os.environ["WORLD_SIZE"]):
+                raise UserError("WORLD_SIZE is set, but no process group formed. Unset it, or use torchrun.")
+        self.is_main = self.index == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.index :: self.count]
+
+    def from_main(self, compute: Callable[[], T]) -> T:
+        """Compute on the main rank alone, and give every rank the result."""
+        box: list[Any] = [compute() if self.is_main else None]
+        if self.count > 1:
+            dist.broadcast_object_list(box)
+        result: T = box[0]
+        return result
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's item on the main rank, and an empty list on the others."""
+        if self.count == 1:
+            return [item]
+        items: list[Any] = [None] * self.count
+        dist.gather_object(item, items if self.is_main else None)
+        return items if self.is_main else []
+
+    def scatter(self, items: list[T]) -> T:
+        """This rank's item of the main rank's list."""
+        if self.count == 1:
+            return items[0]
+        box: list[Any] = [None]
+        dist.scatter_object_list(box, items if self.is_main else None)
+        result: T = box[0]
+        return result

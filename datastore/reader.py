@@ -1,0 +1,129 @@
+"""Read a finished store by byte range: memory stays bounded, and remote stores are never downloaded whole."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from datastore import records
+from datastore.config import Location
+from datastore.errors import UserError
+from datastore.manifest import MANIFEST, SETTINGS, Manifest, Settings
+from datastore.shard import describe, schema
+from datastore.storage import Folder
+
+
+class Rows(NamedTuple):
+    start: int
+    """The number of the first row."""
+    keys: np.ndarray
+    """(rows, d) float16, read-only."""
+    values: np.ndarray
+    """(rows,) int32, read-only."""
+
+
+class Table:
+    """Keys and values in Arrow streams. `indexes` is where the indexes over them are kept."""
+
+    def __init__(self, folder: Folder, manifest: Manifest, dimension: int, indexes: Folder) -> None:
+        self.folder, self.manifest, self.dimension, self.indexes = folder, manifest, dimension, indexes
+        self.rows = manifest.rows
+        self._batches = [(shard.name, *batch) for shard in manifest.shards for batch in shard.batches]
+        self._edges = np.cumsum([0, *(rows for _, rows, _, _ in self._batches)])
+
+    def batches(self, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
+        """Rows [start, stop) in order, a record batch at a time."""
+        stop = self.rows if stop is None else min(stop, self.rows)
+        while start < stop:
+            number = int(np.searchsorted(self._edges, start, side="right")) - 1
+            name, rows, keys_at, values_at = self._batches[number]
+            skip = start - int(self._edges[number])
+            count = min(rows - skip, stop - start)
+            keys = self._read(name, keys_at + 2 * self.dimension * skip, np.float16, count * self.dimension)
+            values = self._read(name, values_at + 4 * skip, np.int32, count)
+            yield Rows(start, keys.reshape(count, -1), values)
+            start += count
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """(rows,) int32: every value, read without the keys."""
+        values = np.empty(self.rows, np.int32)
+        for start, (name, rows, _, values_at) in zip(self._edges, self._batches, strict=False):
+            values[start : start + rows] = self._read(name, values_at, np.int32, rows)
+        return values
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """The (n, d) float16 keys of (n,) row numbers, in any order."""
+        keys = np.empty((len(rows), self.dimension), np.float16)
+        order = np.argsort(rows)
+        bounds = np.searchsorted(rows[order], self._edges)
+        if bounds[0] > 0 or bounds[-1] < len(rows):
+            raise IndexError(f"Row numbers must be from 0 to {self.rows - 1}.")
+        for number in np.flatnonzero(np.diff(bounds)):
+            wanted = order[bounds[number] : bounds[number + 1]]
+            within = rows[wanted] - self._edges[number]
+            name, _, keys_at, _ = self._batches[number]
+            first, count = int(within[0]), int(within[-1] - within[0]) + 1
+            offset = keys_at + 2 * self.dimension * first
+            block = self._read(name, offset, np.float16, count * self.dimension)
+            keys[wanted] = block.reshape(count, -1)[within - first]
+        return keys
+
+    def _read(self, name: str, offset: int, dtype: type, count: int) -> np.ndarray:
+        if self.folder.is_local:
+            return np.asarray(np.memmap(self.folder.path(name), dtype, "r", offset, (count,)))
+        return np.frombuffer(self.folder.read(name, offset, offset + count * np.dtype(dtype).itemsize), dtype)
+
+
+class Store(Table):
+    """A finished store, local or remote."""
+
+    def __init__(self, location: Location) -> None:
+        folder = Folder(location)
+        self.settings = read_settings(folder)
+        manifest = records.load(folder, MANIFEST, Manifest)
+        if manifest is None:
+            raise UserError(f"The store {folder} is unfinished. Rerun the command that built it to finish it.")
+        sizes = folder.sizes("shards")
+        for shard in manifest.shards:
+            if sizes.get(PurePosixPath(shard.name).name) != shard.bytes:
+                raise UserError(
+                    f"{folder}/{shard.name} is missing or has the wrong size. "
+                    f"Run `knn-lm verify {folder}` to see how to redo it."
+                )
+        super().__init__(folder, manifest, self.settings.dimension, folder / "indexes")
+
+
+def read_settings(folder: Folder) -> Settings:
+    settings = records.load(folder, SETTINGS, Settings)
+    if settings is None:
+        raise UserError(
+            f"{folder} is not a store: it has no {SETTINGS}. Give the folder that build-datastore wrote."
+        )
+    return settings
+
+
+def open_table(location: Location) -> Table:
+    """A store, or a bare Arrow stream of `keys` and `vals` on local disk."""
+    folder = Folder(location)
+    if not (folder.is_local and Path(folder.root).is_file()):
+        return Store(location)
+    file = Path(folder.root)
+    remedy = "Give a store, or make one of the file with `knn-lm import`."
+    try:
+        with pa.memory_map(str(file)) as mapped:
+            found = pa.ipc.open_stream(mapped).schema
+        dimension = found.field("keys").type.list_size
+        if any(found.field(field.name).type != field.type for field in schema(dimension)):
+            raise UserError(f"{file} does not hold float16 `keys` and int32 `vals`. {remedy}")
+        shard = describe(file, file.name)
+    except (pa.ArrowInvalid, OSError, KeyError, AttributeError) as error:
+        raise UserError(f"{file} is not a whole Arrow stream of `keys` and `vals`. {remedy}") from error
+    if not shard.rows:
+        raise UserError(f"{file} has no rows. Give a stream with at least one.")
+    if not all(0 < keys_at < shard.bytes for _, keys_at, _ in shard.batches):
+        raise UserError(f"{file} is compressed, so it cannot be read in place. {remedy}")
+    return Table(Folder(file.parent), Manifest(shard.rows, [shard]), dimension, Folder(f"{file}.indexes"))
