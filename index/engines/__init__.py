@@ -1,0 +1,1 @@
+"""Nearest-neighbour search in torch, on whichever device is at hand."""

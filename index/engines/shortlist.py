@@ -1,0 +1,118 @@
+"""The k best candidates of each query, found by a running threshold rather than by repeated top-k.
+
+A candidate is one int64, with its float32 score in the high half and its id in the low half. Integer order
+is then score order, and of equal scores the lower id wins, however the search was split.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datastore.errors import UserError
+
+MAX_ROWS = (1 << 32) - 1
+MISSING = 0x7F800000_FFFFFFFF  # Score +inf, and the one id that no row has.
+
+
+def _flip(bits: Tensor) -> Tensor:
+    """Turn float32 bits into an int32 of the same order, or back."""
+    return (bits >> 31).bitwise_and_(0x7FFFFFFF).bitwise_xor_(bits)
+
+
+def pack(scores: Tensor, ids: Tensor) -> Tensor:
+    """Candidates from float32 scores, and int64 ids that broadcast to them."""
+    return _flip(scores.view(torch.int32)).long().bitwise_left_shift_(32).bitwise_or_(ids)
+
+
+def scores_of(candidates: Tensor) -> Tensor:
+    return _flip((candidates >> 32).int()).view(torch.float32)
+
+
+def ids_of(candidates: Tensor) -> Tensor:
+    return candidates & MAX_ROWS
+
+
+def smallest(candidates: Tensor, k: int, ordered: bool = False) -> Tensor:
+    """The k best of each row of (n, at least k) candidates."""
+    if not candidates.is_cpu:
+        return candidates.topk(k, largest=False, sorted=ordered).values
+    # NumPy selects and sorts with vector instructions, which torch does not on a CPU.
+    best = np.partition(candidates.numpy(), k - 1)[:, :k]
+    return torch.from_numpy(np.sort(best) if ordered else best)
+
+
+def _places_below(scores: Tensor, bounds: Tensor) -> Tensor:
+    """Flat positions, in order, of the (n, m) scores below their row's (n, 1) bound."""
+    if scores.is_cpu:
+        return torch.from_numpy(np.flatnonzero(scores.numpy() < bounds.numpy()))
+    return (scores < bounds).flatten().nonzero().flatten()
+
+
+def checked(queries: Tensor, dimension: int, k: int, device: torch.device) -> Tensor:
+    """(n, d) float32 queries on the device."""
+    if k < 1:
+        raise UserError(f"k is {k}. Ask for at least one neighbour.")
+    if queries.shape[1:] != (dimension,):
+        raise UserError(
+            f"Queries have shape {tuple(queries.shape)}, but keys have width {dimension}. "
+            "Use the model and layer that built the store."
+        )
+    queries = queries.detach().to(device, torch.float32)
+    if not queries.isfinite().all():
+        raise UserError("A query holds NaN or infinity. Run the model with --dtype float32 or bfloat16.")
+    return queries
+
+
+class Shortlist:
+    """Row i holds `counts[i]` candidates, then MISSING. No score from `bounds[i]` up can be in its best k."""
+
+    def __init__(self, queries: int, k: int, capacity: int, device: torch.device) -> None:
+        self.k, self.capacity = k, capacity
+        self.candidates = torch.full((queries, capacity), MISSING, device=device)
+        self.counts = torch.zeros(queries, dtype=torch.int32, device=device)
+        self.bounds = torch.full((queries,), torch.inf, device=device)
+        self.seen = 0
+
+    def offer(self, scores: Tensor, first_id: int) -> None:
+        """Consider (n, m) scores of consecutive keys, whose ids are above all those seen."""
+        (queries, width), device = scores.shape, scores.device
+        unbounded = self.seen < self.k
+        self.seen += width
+        if unbounded:
+            self.merge(torch.arange(queries, device=device), scores, first_id)
+            return
+        places = _places_below(scores, self.bounds[:, None])
+        rows = places // width
+        edges = torch.searchsorted(rows, torch.arange(queries + 1, device=device))
+        slots = (self.counts - edges[:-1])[rows] + torch.arange(len(rows), device=device)
+        counts = self.counts + edges.diff().int()
+        crowded = counts > self.capacity
+        if crowded.any():
+            self.merge(crowded.nonzero().flatten(), scores[crowded], first_id)
+            fits = (~crowded)[rows].nonzero().flatten()
+            places, rows, slots = places[fits], rows[fits], slots[fits]
+        self.candidates[rows, slots] = pack(scores.take(places), places - rows * width + first_id)
+        self.counts = torch.where(crowded, self.counts, counts)
+
+    def merge(self, rows: Tensor, scores: Tensor, first_id: int) -> None:
+        """Consider all the (len(rows), m) scores, with no filter."""
+        ids = torch.arange(first_id, first_id + scores.shape[1], device=scores.device)
+        self._keep(rows, torch.cat([self._held(rows), pack(scores, ids)], dim=1))
+
+    def tighten(self, rows: Tensor) -> None:
+        """Cut these rows down to k candidates, which lowers their bounds."""
+        self._keep(rows, self._held(rows))
+
+    def best(self) -> Tensor:
+        """(n, k) candidates, best first."""
+        return smallest(self._held(slice(None)), self.k, ordered=True)
+
+    def _held(self, rows: Tensor | slice) -> Tensor:
+        return self.candidates[rows, : max(self.k, int(self.counts[rows].max()))]
+
+    def _keep(self, rows: Tensor, candidates: Tensor) -> None:
+        best = smallest(candidates, self.k)
+        self.candidates[rows, : self.k] = best
+        self.candidates[:, self.k :].index_fill_(0, rows, MISSING)
+        self.counts.index_fill_(0, rows, self.k)
+        self.bounds[rows] = scores_of(best.amax(dim=1))

@@ -1,0 +1,39 @@
+"""Bring keys from the shards to the device, ahead of the computation that needs them."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from datastore.reader import Table
+
+BLOCKS_AHEAD = 3
+
+
+def _fetch(table: Table, rows: range, device: torch.device) -> Tensor:
+    on_gpu = device.type == "cuda"
+    keys = torch.empty((len(rows), table.dimension), dtype=torch.float16, pin_memory=on_gpu)
+    for batch in table.batches(rows.start, rows.stop):
+        keys.numpy()[batch.start - rows.start :][: len(batch.keys)] = batch.keys
+    if not on_gpu:
+        return keys
+    # A blocking copy on a side stream holds up this thread alone.
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        return keys.to(device)
+
+
+def stream(table: Table, rows: range, block_rows: int, device: torch.device) -> Iterator[tuple[int, Tensor]]:
+    """The first row's number and the (m, d) float16 keys of each block of `rows`, in order."""
+    starts = rows[::block_rows]
+    parts = (range(start, min(start + block_rows, rows.stop)) for start in starts)
+    fetching: deque[Future[Tensor]] = deque()
+    with ThreadPoolExecutor(BLOCKS_AHEAD) as pool:
+        for start in starts:
+            while len(fetching) < BLOCKS_AHEAD and (part := next(parts, None)):
+                fetching.append(pool.submit(_fetch, table, part, device))
+            keys = fetching.popleft().result()
+            if keys.is_cuda:
+                keys.record_stream(torch.cuda.current_stream(device))
+            yield start, keys
