@@ -36,7 +36,11 @@ def text_tokens(ids: np.ndarray, windowing: Windowing, offset: int = 0) -> np.nd
 
     ids: (n,) token ids, beginning `offset` tokens into their document. Returns (n,) TOKEN.
     """
-    positions = np.arange(offset, offset + len(ids))
+    return text_tokens_at(ids, np.arange(offset, offset + len(ids)), windowing)
+
+
+def text_tokens_at(ids: np.ndarray, positions: np.ndarray, windowing: Windowing) -> np.ndarray:
+    """`text_tokens` for many documents at once. positions: (n,), each token's place in its document."""
     tokens = np.empty(len(ids), TOKEN)
     tokens["id"] = ids
     tokens["label"] = np.where(positions > 0, ids, IGNORED)
@@ -51,13 +55,19 @@ def record_tokens(ids: np.ndarray, labels: np.ndarray, source_length: int = 0) -
     ids, labels: (n,), unshifted. For an encoder-decoder, the first `source_length` are the source and the
     rest the target. Returns (n,) TOKEN.
     """
-    tokens = np.zeros(len(ids), TOKEN)
+    return record_tokens_at(ids, labels, np.arange(len(ids)), source_length)
+
+
+def record_tokens_at(
+    ids: np.ndarray, labels: np.ndarray, positions: np.ndarray, source_lengths: np.ndarray | int
+) -> np.ndarray:
+    """`record_tokens` for many records at once. positions, source_lengths: (n,), one for each token."""
+    opens, in_source = positions == 0, positions < source_lengths
+    tokens = np.empty(len(ids), TOKEN)
     tokens["id"] = ids
-    tokens["label"] = labels
-    tokens["label"][: max(source_length, 1)] = IGNORED
-    tokens["reach"] = np.arange(len(ids))
-    tokens["flags"][:source_length] = SOURCE
-    tokens["flags"][:1] |= OPENS
+    tokens["label"] = np.where(opens | in_source, IGNORED, labels)
+    tokens["reach"] = positions
+    tokens["flags"] = opens * OPENS | in_source * SOURCE
     return tokens
 
 
