@@ -1,0 +1,150 @@
+"""build-index: choose a recipe, train and fill it, measure it, and make it the store's index."""
+
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import faiss
+
+from datastore.launch import run_on_ranks
+from datastore.progress import human_bytes, say
+from datastore.ranks import Ranks
+from datastore.reader import Table, open_table
+from datastore.storage import Folder
+from index.config import IndexOptions, memory_budget
+from index.fill import Filler
+from index.recall import Exam, set_effort
+from index.recipe import Recipe, choose, over_budget, parse
+from index.record import IndexRecord, is_whole, load_record, make_current, save_index
+
+MOST_GROWTH = 4
+"""An index is extended to this many times the rows it was trained on, and then trained anew."""
+MOST_DRIFT = 0.05
+"""So it is when the appended rows' recall is this far below the recall at training."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexResult:
+    rows: int
+    factory: str
+    metric: str
+    bytes: int
+    recall: float
+    nprobe: int | None
+    """Lists scanned per query, for an index that has lists."""
+    path: str
+    """The FAISS file."""
+    seconds: float
+    """Spent training and filling, in this run."""
+    added_rows: int
+    """The rows that this run put in the index: all, the appended ones, or none."""
+
+    def __str__(self) -> str:
+        work = (
+            f"{self.added_rows:,} indexed in {self.seconds:.1f} s" if self.added_rows else "already indexed"
+        )
+        effort = f" at nprobe {self.nprobe}" if self.nprobe else ""
+        return (
+            f"{self.rows:,} rows, {work}\n"
+            f"{self.factory} ({self.metric}), {human_bytes(self.bytes)}, recall {self.recall:.3f}{effort}\n"
+            f"{self.path}"
+        )
+
+
+def make_index(options: IndexOptions) -> IndexResult:
+    """Index a store, or do what is left of that. Under a launcher, only the main rank has a result."""
+    result: IndexResult = run_on_ranks(_job, options)
+    return result
+
+
+def _job(options: IndexOptions, ranks: Ranks) -> IndexResult | None:
+    table = open_table(options.store)
+    folder = table.indexes / options.name
+    recipe, old = ranks.from_main(lambda: _plan(table, folder, options))
+    if old and old.rows == table.rows:
+        return _result(folder, old, 0.0, 0) if ranks.is_main else None
+    with folder.locked() if ranks.is_main else nullcontext():
+        build = _Build(table, folder, options, ranks)
+        record = build.attempt(parse(old.factory, table.dimension), old) if old else None
+        added = table.rows - old.rows if old and record else table.rows
+        record = record or build.attempt(recipe, None)
+    assert record is not None
+    return _result(folder, record, build.seconds, added) if ranks.is_main else None
+
+
+def _plan(table: Table, folder: Folder, options: IndexOptions) -> tuple[Recipe, IndexRecord | None]:
+    """The recipe for a new index, and the present index if it can be kept or extended."""
+    budget = memory_budget(options.memory)
+    recipe = choose(table.rows, table.dimension, budget, options.factory)
+    old = load_record(folder)
+    if not (old and old.fits(table) and is_whole(folder, old)):
+        return recipe, None
+    same = (old.metric, old.seed) == (options.metric, options.seed) and (
+        old.factory == choose(old.trained_rows, table.dimension, budget, options.factory).factory
+    )
+    has_room = parse(old.factory, table.dimension).size(table.rows, table.dimension) <= budget
+    outgrown = table.rows > MOST_GROWTH * old.trained_rows or old.factory == "Flat" != recipe.factory
+    return recipe, old if same and has_room and not outgrown else None
+
+
+class _Build:
+    def __init__(self, table: Table, folder: Folder, options: IndexOptions, ranks: Ranks) -> None:
+        self.table, self.folder, self.options, self.ranks = table, folder, options, ranks
+        self.seconds = 0.0
+
+    def attempt(self, recipe: Recipe, old: IndexRecord | None) -> IndexRecord | None:
+        """Make a new index, or extend `old`. Every rank gets the record, or None if recall has drifted."""
+        if self.ranks.is_main:
+            size = human_bytes(recipe.size(self.table.rows, self.table.dimension))
+            rows = f"{self.table.rows - old.rows:,} appended rows" if old else f"{self.table.rows:,} rows"
+            say(f"Indexing {rows} as {recipe.factory}, in about {size}.")
+        began = time.perf_counter()
+        index = Filler(self.table, recipe, self.options, self.folder, old.file if old else None).run(
+            self.ranks
+        )
+        self.seconds += time.perf_counter() - began
+        return self.ranks.from_main(lambda: self._finish(index, recipe, old))
+
+    def _finish(self, index: Any, recipe: Recipe, old: IndexRecord | None) -> IndexRecord | None:
+        table, options = self.table, self.options
+        exam = Exam(table, options.metric, self.ranks.device, options.seed, old.rows if old else 0)
+        if old and (recall := exam.recall(index)) < old.trained_recall - MOST_DRIFT:
+            say(f"Recall fell from {old.trained_recall:.3f} to {recall:.3f} on the new rows. Retraining.")
+            return None
+        recall = exam.recall(index) if old else set_effort(index, exam)
+        checksum, size = save_index(self.folder, index)
+        if size > (budget := memory_budget(options.memory)):
+            raise over_budget(recipe.factory, size, budget)
+        ivf = faiss.try_extract_index_ivf(index)
+        record = IndexRecord(
+            checksum=checksum,
+            bytes=size,
+            rows=table.rows,
+            store=table.manifest.identity(),
+            factory=recipe.factory,
+            metric=options.metric,
+            seed=options.seed,
+            trained_rows=old.trained_rows if old else table.rows,
+            trained_recall=old.trained_recall if old else recall,
+            recall=recall,
+            nprobe=ivf.nprobe if ivf else None,
+        )
+        make_current(self.folder, record)
+        self.folder.remove("work")
+        self.folder.sweep()
+        return record
+
+
+def _result(folder: Folder, record: IndexRecord, seconds: float, added_rows: int) -> IndexResult:
+    return IndexResult(
+        rows=record.rows,
+        factory=record.factory,
+        metric=record.metric,
+        bytes=record.bytes,
+        recall=record.recall,
+        nprobe=record.nprobe,
+        path=folder.path(record.file) if folder.is_local else str(folder / record.file),
+        seconds=seconds,
+        added_rows=added_rows,
+    )
