@@ -2,9 +2,9 @@
 
 import torch
 
-# A data-centre GPU multiplies float16 at 100 TFLOP/s or more, which at this size is 1,600 queries a second:
-# about what FAISS manages on a CPU at k = 1024. An H100 is five times as quick.
-MAX_KEY_BYTES = 60 * 10**9
+# Against keys of this size, 400 TFLOP/s answer 12,500 queries a second. That is an estimate of both what an
+# H100 sustains, and of what FAISS manages at k = 1024 on the CPU cores that come with one.
+MAX_KEY_BYTES = 32 * 10**9
 WORKING_BYTES = 4 << 30
 
 

@@ -18,6 +18,13 @@ from datastore.hardware import linear
 Metric = Literal["l2", "ip"]
 
 
+def multiply(left: Tensor, right: Tensor) -> Tensor:
+    """(b, n, d) times (b, m, d) as (b, n, m) float32, never rounded to the inputs' precision."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.bmm(left, right.mT, out_dtype=torch.float32)
+    return torch.bmm(left.float(), right.float().mT)
+
+
 class Block(NamedTuple):
     start: int
     """The number of the first row."""
@@ -50,11 +57,8 @@ class Probes(NamedTuple):
         """(n, m) float32."""
         if self.weights.dtype == torch.float32:
             return linear(self.weights, block.keys, block.biases)
-        if self.weights.is_cuda:
-            product = torch.mm(self.weights, block.keys.T, out_dtype=torch.float32)
-        else:
-            product = linear(self.weights.float(), block.keys.float())
-        return torch.addcmul(block.biases, product, self.scales, out=product)
+        products = multiply(self.weights[None], block.keys[None])[0]
+        return torch.addcmul(block.biases, products, self.scales, out=products)
 
 
 class Scoring:

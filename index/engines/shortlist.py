@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datastore.errors import UserError
-
 MAX_ROWS = (1 << 32) - 1
 MISSING = 0x7F800000_FFFFFFFF  # Score +inf, and the one id that no row has.
 
@@ -22,6 +20,11 @@ def _flip(bits: Tensor) -> Tensor:
 def pack(scores: Tensor, ids: Tensor) -> Tensor:
     """Candidates from float32 scores, and int64 ids that broadcast to them."""
     return _flip(scores.view(torch.int32)).long().bitwise_left_shift_(32).bitwise_or_(ids)
+
+
+def pack_run(scores: Tensor, first_id: int) -> Tensor:
+    """Candidates from the (n, m) scores of consecutive keys."""
+    return pack(scores, torch.arange(first_id, first_id + scores.shape[1], device=scores.device))
 
 
 def scores_of(candidates: Tensor) -> Tensor:
@@ -48,27 +51,16 @@ def _places_below(scores: Tensor, bounds: Tensor) -> Tensor:
     return (scores < bounds).flatten().nonzero().flatten()
 
 
-def checked(queries: Tensor, dimension: int, k: int, device: torch.device) -> Tensor:
-    """(n, d) float32 queries on the device."""
-    if k < 1:
-        raise UserError(f"k is {k}. Ask for at least one neighbour.")
-    if queries.shape[1:] != (dimension,):
-        raise UserError(
-            f"Queries have shape {tuple(queries.shape)}, but keys have width {dimension}. "
-            "Use the model and layer that built the store."
-        )
-    queries = queries.detach().to(device, torch.float32)
-    if not queries.isfinite().all():
-        raise UserError("A query holds NaN or infinity. Run the model with --dtype float32 or bfloat16.")
-    return queries
+def capacity_for(k: int) -> int:
+    return 4 * k + 256
 
 
 class Shortlist:
     """Row i holds `counts[i]` candidates, then MISSING. No score from `bounds[i]` up can be in its best k."""
 
-    def __init__(self, queries: int, k: int, capacity: int, device: torch.device) -> None:
-        self.k, self.capacity = k, capacity
-        self.candidates = torch.full((queries, capacity), MISSING, device=device)
+    def __init__(self, queries: int, k: int, device: torch.device) -> None:
+        self.k, self.capacity = k, capacity_for(k)
+        self.candidates = torch.full((queries, self.capacity), MISSING, device=device)
         self.counts = torch.zeros(queries, dtype=torch.int32, device=device)
         self.bounds = torch.full((queries,), torch.inf, device=device)
         self.seen = 0
@@ -79,7 +71,7 @@ class Shortlist:
         unbounded = self.seen < self.k
         self.seen += width
         if unbounded:
-            self.merge(torch.arange(queries, device=device), scores, first_id)
+            self.merge(torch.arange(queries, device=device), pack_run(scores, first_id))
             return
         places = _places_below(scores, self.bounds[:, None])
         rows = places // width
@@ -88,16 +80,15 @@ class Shortlist:
         counts = self.counts + edges.diff().int()
         crowded = counts > self.capacity
         if crowded.any():
-            self.merge(crowded.nonzero().flatten(), scores[crowded], first_id)
+            self.merge(crowded.nonzero().flatten(), pack_run(scores[crowded], first_id))
             fits = (~crowded)[rows].nonzero().flatten()
             places, rows, slots = places[fits], rows[fits], slots[fits]
         self.candidates[rows, slots] = pack(scores.take(places), places - rows * width + first_id)
         self.counts = torch.where(crowded, self.counts, counts)
 
-    def merge(self, rows: Tensor, scores: Tensor, first_id: int) -> None:
-        """Consider all the (len(rows), m) scores, with no filter."""
-        ids = torch.arange(first_id, first_id + scores.shape[1], device=scores.device)
-        self._keep(rows, torch.cat([self._held(rows), pack(scores, ids)], dim=1))
+    def merge(self, rows: Tensor, candidates: Tensor) -> None:
+        """Consider (len(rows), m) candidates, with no filter."""
+        self._keep(rows, torch.cat([self._held(rows), candidates], dim=1))
 
     def tighten(self, rows: Tensor) -> None:
         """Cut these rows down to k candidates, which lowers their bounds."""
