@@ -39,8 +39,6 @@ class RankOptions:
 class KeyOptions:
     """Which keys a store holds."""
 
-    model: Location
-    """A Hugging Face model or PEFT adapter, by name or folder."""
     context: int | None = None
     """Tokens per window. Default: 1024, or the model's limit if lower."""
     stride: int | None = None
@@ -57,6 +55,8 @@ class BuildOptions(RankOptions, LoadOptions, CorpusOptions, KeyOptions):
     """Files, folders, globs or URLs."""
     out: Location
     """The store to make: a folder or an fsspec URL."""
+    model: Location | None = None
+    """A Hugging Face model or PEFT adapter, by name or folder. With --append, the store's by default."""
     gather: bool = False
     """Let only the main rank touch the store, for nodes with no shared storage."""
     shard_rows: int | None = None
@@ -71,6 +71,8 @@ class BuildOptions(RankOptions, LoadOptions, CorpusOptions, KeyOptions):
         require_positive(self, "context", "stride", "workers", "shard_rows", "batch_tokens")
         if self.context and self.stride:
             check_windows(self.context, self.stride)
+        if self.model is None and not self.append:
+            raise UserError("No model is given. Pass --model with a Hugging Face name or a folder.")
 
 
 def check_windows(context: int, stride: int) -> None:
@@ -81,3 +83,17 @@ def check_windows(context: int, stride: int) -> None:
             f"--stride {stride} is above --context {context}, which would skip tokens. "
             f"Give a stride of at most {context}."
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions:
+    """Describe a store, finished or not, and where the time of its build went."""
+
+    store: Positional[Location]
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions:
+    """Check every byte of a store against its checksums."""
+
+    store: Positional[Location]

@@ -1,10 +1,12 @@
 """What a store says about itself: its settings, written first, and its manifest, written last."""
 
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Literal
 
 import xxhash
 
+from datastore import records
 from datastore.errors import UserError
 from datastore.storage import Folder
 from datastore.windows import Windowing
@@ -63,8 +65,11 @@ class Shard:
 class Manifest:
     rows: int
     shards: list[Shard]
-    corpora: int = 0
-    """How many planned corpora the shards cover. A store from Saver or import has none."""
+
+    @property
+    def corpora(self) -> set[int]:
+        """The numbers of the corpora whose rows it holds."""
+        return {corpus_of(shard.name) for shard in self.shards}
 
     def identity(self, rows: int | None = None) -> str:
         """A hash of the shards that hold the first `rows` rows, which an append leaves unchanged."""
@@ -77,8 +82,33 @@ class Manifest:
         return digest.hexdigest()
 
 
+@dataclass(frozen=True)
+class Receipt:
+    """A shard's done marker, and where its time went."""
+
+    shard: Shard
+    seconds: dict[str, float]
+
+
+def receipt_name(shard_name: str) -> str:
+    return f"receipts/{PurePosixPath(shard_name).stem}.json"
+
+
 def shard_name(corpus: int, number: int) -> str:
     return f"shards/{corpus:05d}-{number:07d}.arrow"
+
+
+def corpus_of(shard_name: str) -> int:
+    return int(shard_name.removeprefix("shards/").partition("-")[0])
+
+
+def read_settings(folder: Folder) -> Settings:
+    settings = records.load(folder, SETTINGS, Settings)
+    if settings is None:
+        raise UserError(
+            f"{folder} is not a store: it has no {SETTINGS}. Give the folder that build-datastore wrote."
+        )
+    return settings
 
 
 def require_empty(folder: Folder) -> None:

@@ -38,9 +38,15 @@ class Ranks:
 
     def from_main(self, compute: Callable[[], T]) -> T:
         """Compute on the main rank alone, and give every rank the result."""
-        box: list[Any] = [compute() if self.is_main else None]
-        if self.count > 1:
-            dist.broadcast_object_list(box)
+        if self.count == 1:
+            return compute()
+        try:
+            box: list[Any] = [compute() if self.is_main else None]
+        except UserError as error:
+            box = [error]
+        _exchange(dist.broadcast_object_list, box)
+        if isinstance(box[0], UserError):
+            raise box[0]
         result: T = box[0]
         return result
 
@@ -49,7 +55,7 @@ class Ranks:
         if self.count == 1:
             return [item]
         items: list[Any] = [None] * self.count
-        dist.gather_object(item, items if self.is_main else None)
+        _exchange(dist.gather_object, item, items if self.is_main else None)
         return items if self.is_main else []
 
     def scatter(self, items: list[T]) -> T:
@@ -57,6 +63,16 @@ class Ranks:
         if self.count == 1:
             return items[0]
         box: list[Any] = [None]
-        dist.scatter_object_list(box, items if self.is_main else None)
+        _exchange(dist.scatter_object_list, box, items if self.is_main else None)
         result: T = box[0]
         return result
+
+
+def _exchange(collective: Callable[..., object], *args: Any) -> None:
+    try:
+        collective(*args)
+    except RuntimeError as error:
+        raise UserError(
+            f"Lost contact with another rank, whose own log has the cause ({str(error)[:200]}). "
+            "Rerun the command to resume."
+        ) from error

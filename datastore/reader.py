@@ -11,7 +11,7 @@ import pyarrow as pa
 from datastore import records
 from datastore.config import Location
 from datastore.errors import UserError
-from datastore.manifest import MANIFEST, SETTINGS, Manifest, Settings
+from datastore.manifest import MANIFEST, Manifest, read_settings
 from datastore.shard import describe, schema
 from datastore.storage import Folder
 
@@ -86,7 +86,9 @@ class Store(Table):
         self.settings = read_settings(folder)
         manifest = records.load(folder, MANIFEST, Manifest)
         if manifest is None:
-            raise UserError(f"The store {folder} is unfinished. Rerun the command that built it to finish it.")
+            raise UserError(
+                f"The store {folder} is unfinished. Rerun the command that built it to finish it."
+            )
         sizes = folder.sizes("shards")
         for shard in manifest.shards:
             if sizes.get(PurePosixPath(shard.name).name) != shard.bytes:
@@ -95,15 +97,6 @@ class Store(Table):
                     f"Run `knn-lm verify {folder}` to see how to redo it."
                 )
         super().__init__(folder, manifest, self.settings.dimension, folder / "indexes")
-
-
-def read_settings(folder: Folder) -> Settings:
-    settings = records.load(folder, SETTINGS, Settings)
-    if settings is None:
-        raise UserError(
-            f"{folder} is not a store: it has no {SETTINGS}. Give the folder that build-datastore wrote."
-        )
-    return settings
 
 
 def open_table(location: Location) -> Table:

@@ -5,17 +5,16 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from datastore import records
-from datastore.manifest import Shard
+from datastore.checksums import checksum
+from datastore.manifest import Receipt, Shard, receipt_name
 from datastore.storage import Folder
 
 SHARD_BYTES = 256 << 20
@@ -26,18 +25,6 @@ QUEUED_UPLOADS = 2
 # Returns (rows, d) float16 keys and (rows,) int32 values. It runs in the writing thread, so that
 # waiting for a copy from the GPU does not hold up the next batch.
 PendingRows = Callable[[], tuple[np.ndarray, np.ndarray]]
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """A shard's done marker, and where its time went."""
-
-    shard: Shard
-    seconds: dict[str, float]
-
-
-def receipt_name(shard_name: str) -> str:
-    return f"receipts/{PurePosixPath(shard_name).stem}.json"
 
 
 def row_bytes(dimension: int) -> int:
@@ -66,12 +53,8 @@ def locate_batches(file: Path) -> Iterator[tuple[int, int, int]]:
 
 
 def describe(file: Path, name: str) -> Shard:
-    digest = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
     batches = list(locate_batches(file))
-    return Shard(name, sum(rows for rows, _, _ in batches), file.stat().st_size, digest.hexdigest(), batches)
+    return Shard(name, sum(rows for rows, _, _ in batches), file.stat().st_size, checksum(file), batches)
 
 
 class _Lane:

@@ -75,7 +75,7 @@ class Folder:
         """A local path to write `name` to. It is deleted on leaving, unless `publish` took it."""
         folder = Path(self.path(name)).parent if self.is_local else Path(tempfile.gettempdir())
         folder.mkdir(parents=True, exist_ok=True)
-        file = folder / f".{uuid.uuid4().hex}{PARTIAL}"
+        file = folder / f".knn-{os.getpid()}-{uuid.uuid4().hex}{PARTIAL}"
         try:
             yield file
         finally:
@@ -124,10 +124,14 @@ class Folder:
             lock.release()
 
     def sweep(self, name: str = "") -> None:
-        """Delete the half-written files that killed writers left in a subfolder."""
-        if self.is_local:
-            for file in Path(self.path(name)).glob(f".*{PARTIAL}"):
-                file.unlink(missing_ok=True)
+        """Delete the half-written files that killed writers left in a subfolder, or staged for it."""
+        import psutil
+
+        folder = Path(self.path(name) if self.is_local else tempfile.gettempdir())
+        for file in folder.glob(f".knn-*{PARTIAL}"):
+            if self.is_local or not psutil.pid_exists(int(file.name.split("-")[1])):
+                with suppress(FileNotFoundError, PermissionError):
+                    file.unlink()
 
     def _upload(self, file: Path, path: str, replace: bool) -> None:
         if self.fs.async_impl:  # an object store, where an upload is atomic and a rename is a copy

@@ -1,0 +1,66 @@
+"""Turn a function of one options dataclass into a command, with its exit status and --json."""
+
+import dataclasses
+import errno
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import orjson
+import tyro
+
+from datastore.errors import UserError
+
+STYLE = (tyro.conf.FlagCreatePairsOff,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    json: bool = False
+    """Print the result as one JSON object."""
+
+
+def run_command(name: str, kind: type, find: Callable[[], Callable[[Any], Any]], args: list[str]) -> None:
+    """Parse `args` as a `kind`, and call the function that `find` imports. --help never calls `find`."""
+    flags = dataclasses.make_dataclass("Flags", [], bases=(Output, kind), frozen=True, kw_only=True)
+    with _plain_errors():
+        parsed = vars(tyro.cli(flags, prog=name, description=kind.__doc__, args=args, config=STYLE))
+        as_json = parsed.pop("json")
+        with redirect_stdout(sys.stderr):
+            result = _imported(find)(kind(**parsed))
+        if result is not None and os.environ.get("RANK", "0") == "0":
+            print(orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY).decode() if as_json else result, flush=True)
+        sys.exit(getattr(result, "exit_status", 0))
+
+
+def _imported(find: Callable[[], Callable[[Any], Any]]) -> Callable[[Any], Any]:
+    # torch and transformers make millions of lasting objects, which the collector would scan again and again.
+    gc.disable()
+    function = find()
+    gc.freeze()
+    gc.enable()
+    return function
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    signal.signal(signal.SIGTERM, lambda *_: _stop("Terminated. Rerun the command to resume.", 143))
+    try:
+        yield
+    except UserError as error:
+        _stop(f"error: {error}", 1)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some disk space" if full else "Fix that"
+        _stop(f"error: {error}. {remedy}, then rerun the command: finished work is kept.", 1)
+    except KeyboardInterrupt:
+        _stop("Interrupted. Rerun the command to resume.", 130)
+
+
+def _stop(message: str, status: int) -> None:
+    os.write(2, f"\n{message}\n".encode(errors="backslashreplace"))
+    sys.exit(status)
