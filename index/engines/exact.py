@@ -10,10 +10,11 @@ from torch import Tensor
 
 from datastore.errors import UserError
 from datastore.reader import Table
+from index.config import Metric
 from index.engines.choice import room_for_keys
 from index.engines.queries import Neighbours, checked, in_rounds
 from index.engines.scans import Scan, torch_scan, trusted_scan
-from index.engines.scoring import Block, Metric, Probes, Scoring
+from index.engines.scoring import Block, Probes, Scoring
 from index.engines.shortlist import MAX_ROWS, Shortlist, capacity_for, ids_of, pack_run, scores_of, smallest
 from index.engines.streaming import stream
 
@@ -40,7 +41,9 @@ GPU_LIMITS = Limits(torch.float16, None, 128 << 20, 1 << 30, tile_queries=8192, 
 class ExactSearch:
     """Distances are squared L2, or minus the inner product. Threads may share one instance."""
 
-    def __init__(self, table: Table, metric: Metric, device: torch.device, limits: Limits | None = None) -> None:
+    def __init__(
+        self, table: Table, metric: Metric, device: torch.device, limits: Limits | None = None
+    ) -> None:
         if table.rows > MAX_ROWS:
             raise UserError(f"Exact search takes at most {MAX_ROWS:,} rows. Build an index and search that.")
         self.table, self.metric, self.device = table, metric, device
@@ -96,7 +99,7 @@ class ExactSearch:
             yield self._scoring.block(start, keys)
 
     def _load(self) -> None:
-        with self._lock, torch.inference_mode():
+        with self._lock:
             if not self._loaded:
                 self._scoring = Scoring(self._centre(), self.metric, self.limits.dtype)
                 budget = self.limits.resident_bytes
@@ -106,8 +109,8 @@ class ExactSearch:
                 self._loaded = True
 
     def _centre(self) -> Tensor:
-        """The mean of 16 runs of keys across the table: few reads, even from a remote store."""
-        starts = np.unique(np.linspace(0, self.table.rows, 16, endpoint=False, dtype=np.int64)).tolist()
+        """The mean of about 16 runs of keys across the table: few reads, even from a remote store."""
+        starts = range(0, self.table.rows, max(64, self.table.rows // 16))
         runs = [run.keys for start in starts for run in self.table.batches(start, start + 64)]
         return torch.from_numpy(np.concatenate(runs)).float().mean(dim=0).to(self.device)
 

@@ -33,10 +33,12 @@ def nothing_found(queries: Tensor, k: int) -> Neighbours:
 
 def in_rounds(answer: Callable[[Tensor], Neighbours], queries: Tensor, k: int, starts: range) -> Neighbours:
     """Join the answers to `starts.step` queries at a time. Rounds past the last query are given none."""
-    if len(starts) == 1:
-        return answer(queries)
-    distances, ids = nothing_found(queries, k)
-    for start in starts:
-        rows = slice(start, start + starts.step)
-        distances[rows], ids[rows] = answer(queries[rows])
-    return distances, ids
+    # A caller's autocast would round the products.
+    with torch.autocast(queries.device.type, enabled=False):
+        if len(starts) == 1:
+            return answer(queries)
+        distances, ids = nothing_found(queries, k)
+        for start in starts:
+            rows = slice(start, start + starts.step)
+            distances[rows], ids[rows] = answer(queries[rows])
+        return distances, ids

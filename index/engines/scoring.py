@@ -7,15 +7,14 @@ In float32 the keys are held centred. In float16 they are held as stored, since 
 second time and could overflow: only the query is rounded, and weights · c moves into its constant.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from datastore.errors import UserError
 from datastore.hardware import linear
-
-Metric = Literal["l2", "ip"]
+from index.config import Metric
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:

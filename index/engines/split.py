@@ -7,17 +7,17 @@ from torch import Tensor
 from datastore.errors import UserError
 from datastore.ranks import Ranks
 from datastore.reader import Table
+from index.config import Metric
 from index.engines.exact import ExactSearch, Limits
 from index.engines.queries import Neighbours, checked, in_rounds
-from index.engines.scoring import Metric
 from index.engines.shortlist import smallest
 
 
 class SplitSearch(ExactSearch):
     """Each rank reads only its share of the keys, and gets the answers that `ExactSearch` would give it.
 
-    `search` is a collective: all ranks call it together, from one thread, with the same k. Each brings its own
-    queries, and one that has run out brings a (0, d) tensor.
+    `search` is a collective: all ranks call it together, from one thread, with the same k. Each brings its
+    own queries, and one that has run out brings a (0, d) tensor.
     """
 
     def __init__(self, table: Table, metric: Metric, ranks: Ranks, limits: Limits | None = None) -> None:
@@ -32,7 +32,9 @@ class SplitSearch(ExactSearch):
             self._from_all(0)  # Or the others would wait for this rank for ever.
             raise
         if set(self._from_all(k)) != {k}:
-            raise UserError("Another rank had bad queries or a different k. See its message, or give all one k.")
+            raise UserError(
+                "Another rank had bad queries or a different k. See its message, or give all one k."
+            )
         k = min(k, self.table.rows)
         most = max(self._from_all(len(queries))) if k else 0
         starts = range(0, most, max(1, self._queries_per_pass(k) // self.ranks.count))
@@ -49,7 +51,9 @@ class SplitSearch(ExactSearch):
 
     def _from_all(self, number: int) -> list[int]:
         ones = [1] * self.ranks.count
-        return self._exchange(torch.full((self.ranks.count,), number, device=self.device), ones, ones).tolist()
+        return self._exchange(
+            torch.full((self.ranks.count,), number, device=self.device), ones, ones
+        ).tolist()
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send each rank the next `sent[rank]` rows, and join the `received[rank]` that come from each."""

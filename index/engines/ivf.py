@@ -1,0 +1,164 @@
+"""Search a FAISS IVF-PQ index in torch.
+
+The queries that probe a list are grouped, so that a page of its codes is decoded once for the group and
+scored by a matrix product. Thousands of these products go in one batch, whichever lists they are from.
+"""
+
+from typing import Any
+
+import faiss
+import torch
+from torch import Tensor
+
+from datastore.errors import UserError
+from datastore.hardware import linear
+from index.codec import product_dtype
+from index.engines.choice import room_for_keys
+from index.engines.pages import Pages
+from index.engines.queries import Neighbours, checked, in_rounds, nothing_found
+from index.engines.scoring import Scoring, multiply
+
+METRICS = (faiss.METRIC_L2, faiss.METRIC_INNER_PRODUCT)
+MAX_GROUP = 256
+
+
+def _unwrap(index: Any) -> tuple[list[Any], Any]:
+    """An index's transforms, and the index inside them."""
+    index = faiss.downcast_index(index)
+    if not isinstance(index, faiss.IndexPreTransform):
+        return [], index
+    steps = [faiss.downcast_VectorTransform(index.chain.at(step)) for step in range(index.chain.size())]
+    return steps, faiss.downcast_index(index.index)
+
+
+def _affine(step: Any, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    matrix, bias = (torch.from_numpy(faiss.vector_to_array(part)).to(device) for part in (step.A, step.b))
+    return matrix[: step.d_out * step.d_in].view(step.d_out, -1), bias if step.have_bias else None
+
+
+def _spread(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Number the parts of items: counts (2, 3) give the items (0, 0, 1, 1, 1) and parts (0, 1, 0, 1, 2)."""
+    items = torch.repeat_interleave(counts)
+    return items, torch.arange(len(items), device=counts.device) - (counts.cumsum(0) - counts)[items]
+
+
+def _group(lists: Tensor) -> Tensor:
+    """(groups, size) positions in (n,) lists, one list to a group. A short group repeats its last member."""
+    ordered, order = lists.sort()
+    counts = ordered.unique_consecutive(return_counts=True)[1]
+    size = min(MAX_GROUP, 1 << (len(lists) // len(counts) - 1).bit_length())
+    owners, parts = _spread(-(-counts // size))
+    ends = counts.cumsum(0)[owners, None]
+    members = ends - counts[owners, None] + size * parts[:, None] + torch.arange(size, device=lists.device)
+    return order[torch.minimum(members, ends - 1)]
+
+
+class TorchIVF:
+    """A copy of an index on a device. Threads may share it."""
+
+    @staticmethod
+    def supports(faiss_index: Any) -> bool:
+        """True for 4-bit or 8-bit residual PQ under a flat quantizer, after any linear transforms."""
+        steps, ivf = _unwrap(faiss_index)
+        return (
+            type(ivf) in (faiss.IndexIVFPQ, faiss.IndexIVFPQFastScan)
+            and ivf.is_trained
+            and ivf.by_residual
+            and ivf.pq.nbits in (4, 8)
+            and ivf.metric_type in METRICS
+            and isinstance(faiss.downcast_index(ivf.quantizer), faiss.IndexFlat)
+            and ivf.quantizer.metric_type in METRICS
+            and all(isinstance(step, faiss.LinearTransform) for step in steps)
+        )
+
+    @staticmethod
+    def fits(faiss_index: Any, device: torch.device) -> bool:
+        """Whether a GPU has room for a supported index: its codes, ids and biases, and their padding."""
+        ivf = _unwrap(faiss_index)[1]
+        return bool(1.25 * ivf.ntotal * (ivf.pq.code_size + 12) <= room_for_keys(device))
+
+    def __init__(self, faiss_index: Any, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        if not self.supports(faiss_index):
+            raise UserError("This kind of index cannot be searched in torch. Search it with FAISS.")
+        steps, ivf = _unwrap(faiss_index)
+        self.device, self.dimension, self.is_l2 = device, faiss_index.d, ivf.metric_type == faiss.METRIC_L2
+        self.dtype = dtype or (product_dtype(device) if device.type == "cuda" else torch.float32)
+        # The most scores held at once. A batch of products takes an eighth as many numbers.
+        self.budget = 1 << (29 if device.type == "cuda" else 24)
+        self._transforms = [_affine(step, device) for step in steps]
+        self._centroids = torch.from_numpy(ivf.quantizer.reconstruct_n(0, ivf.nlist)).to(device)
+        by_distance = ivf.quantizer.metric_type == faiss.METRIC_L2
+        self._coarse = Scoring(self._centroids.mean(dim=0), "l2" if by_distance else "ip", torch.float32)
+        self._coarse_keys = self._coarse.block(0, self._centroids.clone())
+        self._pages = Pages(ivf, device, self.dtype)
+
+    def search(self, queries: Tensor, k: int, nprobe: int) -> Neighbours:
+        """(n, k) float32 distances and int64 ids, nearest first. A missing neighbour has +inf and -1."""
+        queries = checked(queries, self.dimension, k, self.device)
+        if nprobe < 1:
+            raise UserError(f"nprobe is {nprobe}. Probe at least one list.")
+        nprobe = min(nprobe, len(self._centroids))
+        starts = range(0, len(queries), max(1, self.budget // (8 * max(k, nprobe, self.dimension))))
+        return in_rounds(lambda some: self._answer(some, k, nprobe), queries, k, starts)
+
+    def _answer(self, queries: Tensor, k: int, nprobe: int) -> Neighbours:
+        for matrix, bias in self._transforms:
+            queries = linear(queries, matrix, bias)
+        lists = self._nearest_lists(queries, nprobe)
+        # Queries with about as many pages go together, so that little of their table of scores is padding.
+        widths, order = self._pages.counts[lists].sum(dim=1).sort(descending=True)
+        distances, ids = nothing_found(queries, k)
+        while len(order):
+            width = int(widths[0])
+            count = max(1, self.budget // (width * self._pages.size + nprobe * self._pages.width))
+            rows, order, widths = order[:count], order[count:], widths[count:]
+            scores, pages = self._score(queries[rows], lists[rows], width)
+            best, places = scores.topk(min(k, scores.shape[1]), largest=False)
+            found = self._pages.ids[pages.gather(1, places // self._pages.size), places % self._pages.size]
+            distances[rows, : best.shape[1]] = best.clamp(min=0) if self.is_l2 else best
+            ids[rows, : best.shape[1]] = found.masked_fill_(best == torch.inf, -1)
+            del scores  # Before the next table is made.
+        return distances, ids
+
+    def _nearest_lists(self, queries: Tensor, nprobe: int) -> Tensor:
+        parts = queries.split(max(1, self.budget // len(self._centroids)))
+        scores = (self._coarse.probes(part).scores(self._coarse_keys) for part in parts)
+        return torch.cat([part.topk(nprobe, largest=False, sorted=False).indices for part in scores])
+
+    def _pairs(self, queries: Tensor, lists: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights and a constant per query and list: distance = weights · residual + bias + constant."""
+        centroids, queries = self._centroids[lists], queries[:, None]
+        if self.is_l2:
+            weights = centroids.sub_(queries).mul_(2)
+            constants = torch.linalg.vecdot(weights, weights) / 4
+        else:
+            weights = (-queries).expand_as(centroids)
+            constants = torch.linalg.vecdot(weights, centroids)
+        padding = (0, self._pages.width - weights.shape[2])
+        return torch.nn.functional.pad(weights.to(self.dtype), padding).flatten(0, 1), constants.flatten()
+
+    def _score(self, queries: Tensor, lists: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """(n, width * page size) distances to the rows of (n, nprobe) lists, and their (n, width) pages."""
+        pages, count = self._pages, len(queries)
+        weights, constants = self._pairs(queries, lists)
+        lengths = pages.counts[lists]
+        row_starts = width * torch.arange(count, device=self.device)[:, None]
+        first_slots = (row_starts + lengths.cumsum(dim=1) - lengths).flatten()
+        scores = torch.full((count * width, pages.size), torch.inf, device=self.device)
+        sources = torch.zeros(count * width, dtype=torch.int64, device=self.device)
+
+        groups = _group(lists.flatten())
+        group_lists = lists.flatten()[groups[:, 0]]
+        owners, parts = _spread(pages.counts[group_lists])
+        numbers = pages.firsts[group_lists[owners]] + parts
+        per_product = (groups.shape[1] + pages.size) * pages.width + groups.shape[1] * pages.size
+        step = max(1, self.budget // 8 // per_product)
+        for owner, part, number in zip(
+            owners.split(step), parts.split(step), numbers.split(step), strict=True
+        ):
+            pairs = groups[owner]
+            products = multiply(weights[pairs], pages.decode(number))
+            slots = first_slots[pairs] + part[:, None]
+            scores[slots] = products.add_(pages.biases[number][:, None]).add_(constants[pairs][:, :, None])
+            sources[slots] = number[:, None]
+        return scores.view(count, -1), sources.view(count, width)
