@@ -14,9 +14,9 @@ from datastore.reader import Table, open_table
 from datastore.storage import Folder
 from index.config import IndexOptions, memory_budget
 from index.fill import Filler
-from index.recall import Exam, set_effort
+from index.recall import QUERIES, Exam, set_effort
 from index.recipe import Recipe, choose, over_budget, parse
-from index.record import IndexRecord, is_whole, load_record, make_current, save_index
+from index.record import IndexRecord, checksum, is_whole, load_record, make_current, written
 
 MOST_GROWTH = 4
 """An index is extended to this many times the rows it was trained on, and then trained anew."""
@@ -108,32 +108,46 @@ class _Build:
 
     def _finish(self, index: Any, recipe: Recipe, old: IndexRecord | None) -> IndexRecord | None:
         table, options = self.table, self.options
-        exam = Exam(table, options.metric, self.ranks.device, options.seed, old.rows if old else 0)
-        if old and (recall := exam.recall(index)) < old.trained_recall - MOST_DRIFT:
-            say(f"Recall fell from {old.trained_recall:.3f} to {recall:.3f} on the new rows. Retraining.")
+        if old and self._has_drifted(index, old):
             return None
-        recall = exam.recall(index) if old else set_effort(index, exam)
-        checksum, size = save_index(self.folder, index)
-        if size > (budget := memory_budget(options.memory)):
-            raise over_budget(recipe.factory, size, budget)
+        recall = set_effort(index, Exam(table, options.metric, self.ranks.device, options.seed))
         ivf = faiss.try_extract_index_ivf(index)
-        record = IndexRecord(
-            checksum=checksum,
-            bytes=size,
-            rows=table.rows,
-            store=table.manifest.identity(),
-            factory=recipe.factory,
-            metric=options.metric,
-            seed=options.seed,
-            trained_rows=old.trained_rows if old else table.rows,
-            trained_recall=old.trained_recall if old else recall,
-            recall=recall,
-            nprobe=ivf.nprobe if ivf else None,
-        )
-        make_current(self.folder, record)
+        with written(self.folder, index) as file:
+            record = IndexRecord(
+                checksum=checksum(file),
+                bytes=file.stat().st_size,
+                rows=table.rows,
+                store=table.manifest.identity(),
+                factory=recipe.factory,
+                metric=options.metric,
+                seed=options.seed,
+                flags=_flags(options),
+                trained_rows=old.trained_rows if old else table.rows,
+                trained_recall=old.trained_recall if old else recall,
+                recall=recall,
+                nprobe=ivf.nprobe if ivf else None,
+            )
+            if record.bytes > (budget := memory_budget(options.memory)):
+                raise over_budget(recipe.factory, record.bytes, budget)
+            make_current(self.folder, record, file)
         self.folder.remove("work")
         self.folder.sweep()
         return record
+
+    def _has_drifted(self, index: Any, old: IndexRecord) -> bool:
+        """Whether the rows that came after training are served worse, and are enough to change training."""
+        if self.table.rows - old.trained_rows < max(QUERIES, self.table.rows // 100):
+            return False
+        exam = Exam(self.table, old.metric, self.ranks.device, old.seed, start=old.trained_rows)
+        if drifted := (recall := exam.recall(index)) < old.trained_recall - MOST_DRIFT:
+            say(f"Recall fell from {old.trained_recall:.3f} to {recall:.3f} on the new rows. Retraining.")
+        return drifted
+
+
+def _flags(options: IndexOptions) -> list[str]:
+    defaults = IndexOptions(store=options.store)
+    given = {name: getattr(options, name) for name in ("memory", "factory", "metric", "seed")}
+    return [f"--{name}={value}" for name, value in given.items() if value != getattr(defaults, name)]
 
 
 def _result(folder: Folder, record: IndexRecord, seconds: float, added_rows: int) -> IndexResult:

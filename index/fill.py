@@ -1,5 +1,6 @@
 """Train an index and fill it, saving the work as it goes so that a rerun resumes."""
 
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from index import fastscan, keys
 from index.codec import Codec, train_codec
 from index.config import IndexOptions
 from index.recipe import Compressed, Custom, Recipe
-from index.record import load_index, save_index
+from index.record import load_index, written
 
 PART_ROWS = 1 << 17
 CHECKPOINT_SECONDS = 300.0
@@ -53,8 +54,12 @@ class Filler:
         if self.base:
             return load_index(self.folder, self.base)
         index = self._train(device)
-        save_index(self.work, index, CHECKPOINT)
+        self._save(index)
         return index
+
+    def _save(self, index: Any) -> None:
+        with written(self.work, index) as file:
+            self.work.publish(file, CHECKPOINT)
 
     def _train(self, device: torch.device) -> Any:
         recipe, table, metric, seed = self.recipe, self.table, self.options.metric, self.options.seed
@@ -70,17 +75,20 @@ class Filler:
         return index
 
     def _fill_in_order(self, index: Any, recipe: Custom) -> None:
+        chunks = keys.chunks(self.table, index.ntotal, self.table.rows, torch.device("cpu"))
+        if re.search("NSG|NNDescent", recipe.factory):  # these graphs take all their rows at once
+            chunks = iter([torch.cat(list(chunks))])
         saved = time.monotonic()
         with progress("Indexing", self.table.rows, done=index.ntotal) as bar:
-            for chunk in keys.chunks(self.table, index.ntotal, self.table.rows, torch.device("cpu")):
+            for chunk in chunks:
                 with recipe.blamed():
                     if "IDMap" in recipe.factory:
                         index.add_with_ids(chunk.float().numpy(), index.ntotal + np.arange(len(chunk)))
                     else:
                         index.add(chunk.float().numpy())
                 bar.update(len(chunk))
-                if time.monotonic() - saved >= CHECKPOINT_SECONDS:
-                    save_index(self.work, index, CHECKPOINT)
+                if index.ntotal < self.table.rows and time.monotonic() - saved >= CHECKPOINT_SECONDS:
+                    self._save(index)
                     saved = time.monotonic()
 
     def _fill_by_parts(self, index: Any, ranks: Ranks) -> None:

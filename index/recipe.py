@@ -50,7 +50,10 @@ class Custom:
 
     def new_index(self, dimension: int, metric: Metric) -> Any:
         with self.blamed():
-            return faiss.index_factory(dimension, self.factory, FAISS_METRICS[metric])
+            index = faiss.index_factory(dimension, self.factory, FAISS_METRICS[metric])
+            if (ivf := faiss.try_extract_index_ivf(index)) and not ivf.nlist:
+                raise RuntimeError("it has no lists")
+        return index
 
     def size(self, rows: int, dimension: int) -> int:
         """An estimate of the bytes of the index in memory."""
@@ -125,8 +128,8 @@ def choose(rows: int, dimension: int, budget: int, factory: str | None = None) -
     for recipe in recipes:
         if isinstance(recipe, Compressed) and rows < max(recipe.lists, 16):
             raise UserError(
-                f"--factory {factory} needs {max(recipe.lists, 16):,} rows to train on, and there are {rows:,}. "
-                "Ask for fewer lists, or leave --factory out to have one chosen."
+                f"--factory {factory} needs {max(recipe.lists, 16):,} rows to train on, and there are "
+                f"{rows:,}. Ask for fewer lists, or leave --factory out to have one chosen."
             )
         if recipe.size(rows, dimension) <= budget:
             return recipe
@@ -139,5 +142,5 @@ def over_budget(factory: str, size: int, budget: int) -> UserError:
     enough = f"{-(-size // 1000**unit)}{' KMGT'[unit].strip()}"
     return UserError(
         f"The index needs a minimum of {human_bytes(size)}, as {factory}, and the memory budget is "
-        f"{human_bytes(budget)}. Give --memory {enough} or more, or search with --exact, which needs no index."
+        f"{human_bytes(budget)}. Give --memory {enough} or more, or use --exact, which needs no index."
     )

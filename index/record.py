@@ -2,12 +2,15 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import faiss
 import xxhash
+from pydantic import StringConstraints
 
 from datastore import records
 from datastore.errors import UserError
@@ -20,7 +23,7 @@ RECORD = "index.json"
 
 @dataclass(frozen=True, kw_only=True)
 class IndexRecord:
-    checksum: str
+    checksum: Annotated[str, StringConstraints(pattern="^[0-9a-f]{32}$")]
     """XXH3-128 of the FAISS file."""
     bytes: int
     rows: int
@@ -29,6 +32,8 @@ class IndexRecord:
     factory: str
     metric: Metric
     seed: int
+    flags: list[str]
+    """The options that were not defaults, for telling the user how to bring the index up to date."""
     trained_rows: int
     """The rows that the store had when the index was trained."""
     trained_recall: float
@@ -52,33 +57,40 @@ def is_whole(folder: Folder, record: IndexRecord) -> bool:
     return folder.sizes().get(record.file) == record.bytes
 
 
-def save_index(folder: Folder, index: Any, name: str | None = None) -> tuple[str, int]:
-    """Publish a FAISS file, by default under its checksum. Returns its checksum and size."""
-    with folder.staged(name or RECORD) as file:
+@contextmanager
+def written(folder: Folder, index: Any) -> Iterator[Path]:
+    """The index as a FAISS file, staged for `folder.publish`."""
+    with folder.staged(RECORD) as file:
         try:
             faiss.write_index(index, str(file))
         except RuntimeError as error:
             raise UserError(f"Cannot write to {folder}: {error}. Free some disk, then rerun.") from error
-        with file.open("rb") as stream:
-            checksum, size = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest(), stream.tell()
-        folder.publish(file, name or f"{checksum}.faiss")
-    return checksum, size
+        yield file
 
 
-def read_index(file: Path, flags: int = 0) -> Any:
+def checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+@contextmanager
+def reading(folder: Folder, name: str) -> Iterator[Path]:
+    """A FAISS file on local disk. If FAISS objects to it in the block, it is damaged."""
     try:
-        return faiss.read_index(str(file), flags)
+        with folder.local_copy(name) as file:
+            yield file
     except RuntimeError as error:
-        raise UserError(f"FAISS cannot read {file}. Delete it, and run build-index again.") from error
+        raise UserError(f"FAISS cannot read {folder}/{name}. Delete it, and rerun build-index.") from error
 
 
 def load_index(folder: Folder, name: str) -> Any:
-    with folder.local_copy(name) as file:
-        return read_index(file)
+    with reading(folder, name) as file:
+        return faiss.read_index(str(file))
 
 
-def make_current(folder: Folder, record: IndexRecord) -> None:
-    """Switch to the record's file in one step, then delete the files that it replaces."""
+def make_current(folder: Folder, record: IndexRecord, file: Path) -> None:
+    """Publish a staged file, switch to it in one step, then delete the files that it replaces."""
+    folder.publish(file, record.file)
     records.save(folder, RECORD, record)
     for name in folder.sizes():
         if re.fullmatch(r"[0-9a-f]{32}\.faiss", name) and name != record.file:

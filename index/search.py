@@ -1,6 +1,7 @@
 """Find the rows nearest to queries: by index, by index and then true keys, or exactly."""
 
 import os
+import shlex
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,9 +13,12 @@ from torch import Tensor
 from datastore.config import Location
 from datastore.errors import UserError
 from datastore.reader import Table, open_table
-from index.config import Metric, SearchOptions
+from index.config import Metric, SearchOptions, memory_budget
+from index.engines.choice import exact_is_quicker
 from index.engines.exact import ExactSearch
-from index.record import IndexRecord, is_whole, load_index, load_record
+from index.ondisk import open_on_disk
+from index.recipe import parse
+from index.record import IndexRecord, is_whole, load_record, reading
 
 RESCORE_BYTES = 32 << 20
 
@@ -44,21 +48,18 @@ class Searcher:
     ) -> None:
         self.table = store if isinstance(store, Table) else open_table(store)
         self.options = options
+        self._location = str(store.folder) if isinstance(store, Table) else os.fspath(store)
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._folder = self.table.indexes / options.index
         record = load_record(self._folder)
         self.metric: Metric = options.metric or (record.metric if record else "l2")
         self._description: dict[str, Any] = {"mode": "exact", "factory": None, "nprobe": None, "recall": None}
-        if options.exact:
-            current = record and record.fits(self.table) and record.rows == self.table.rows
-            matching = record and current and record.metric == self.metric
-            self.identity = record.checksum if record and matching else self._store_identity()
-            self._engine: Engine = self._exact_engine()
-        else:
-            name = self.table.folder if isinstance(store, Table) else os.fspath(store)
-            record = self._usable(record, str(name))
-            self.identity = record.checksum
-            self._engine = self._index_engine(record)
+        problem = self._problem(record)
+        if problem and not options.exact:
+            raise UserError(f"{problem}. Run `{self._command(record)}`, or pass --exact.")
+        usable = None if problem else record
+        self.identity = usable.checksum if usable else f"{self.table.manifest.identity()}-{self.metric}"
+        self._engine = self._index_engine(usable) if usable and self._wants_index() else self._exact_engine()
         self._values = torch.from_numpy(self.table.values)
 
     def describe(self) -> dict[str, Any]:
@@ -95,36 +96,46 @@ class Searcher:
             raise UserError("Some queries are not finite. Run the model in bfloat16 or float32.")
         return queries
 
-    def _store_identity(self) -> str:
-        return f"{self.table.manifest.identity()}-{self.metric}"
-
-    def _usable(self, record: IndexRecord | None, store: str) -> IndexRecord:
-        name = self.options.index
-        flags = "" if name == "default" else f" --name {name}"
+    def _problem(self, record: IndexRecord | None) -> str | None:
+        """Why the index cannot be searched, if it cannot."""
+        index = f"The index '{self.options.index}'"
         if record is None:
-            problem = f"{store} has no index named '{name}'"
-        elif record.metric != self.metric:
-            raise UserError(
-                f"The index '{name}' was built for {record.metric}, not {self.metric}. "
-                f"Leave --metric out, pass --exact, or build another with --metric {self.metric}."
-            )
-        elif not record.fits(self.table):
-            problem = f"The index '{name}' was built from other rows than {store} now holds"
-        elif record.rows < self.table.rows:
-            problem = f"The index '{name}' lacks {self.table.rows - record.rows:,} rows appended to {store}"
-        elif not is_whole(self._folder, record):
-            problem = f"{self._folder}/{record.file} is missing or has the wrong size"
-        else:
-            return record
-        flags += " --metric ip" if self.metric == "ip" else ""
-        raise UserError(f"{problem}. Run `build-index {store}{flags}`, or pass --exact.")
+            return f"{self._location} has no index named '{self.options.index}'"
+        if record.metric != self.metric:
+            return f"{index} was built for --metric {record.metric}, not {self.metric}"
+        if not record.fits(self.table):
+            return f"{index} was built from other rows than the store now holds"
+        if record.rows < self.table.rows:
+            return f"{index} lacks the {self.table.rows - record.rows:,} rows that were appended to the store"
+        if not is_whole(self._folder, record):
+            return f"{self._folder}/{record.file} is missing or has the wrong size"
+        return None
+
+    def _command(self, record: IndexRecord | None) -> str:
+        """The command that makes the index that was asked for."""
+        name = [] if self.options.index == "default" else [f"--name={self.options.index}"]
+        metric = [] if self.metric == "l2" else [f"--metric={self.metric}"]
+        flags = record.flags if record and record.metric == self.metric else metric
+        return shlex.join(["build-index", self._location, *name, *flags])
+
+    def _wants_index(self) -> bool:
+        """A GPU may search exactly sooner, and does unless the options are about the index."""
+        if self.options.exact:
+            return False
+        named = self.options.nprobe is not None or self.options.index != "default"
+        return named or not exact_is_quicker(self.table.rows, self.table.dimension, self.device)
 
     def _exact_engine(self) -> Engine:
         exact = ExactSearch(self.table, self.metric, self.device)
         return lambda queries, k: exact.search(queries.to(self.device), k)
 
     def _index_engine(self, record: IndexRecord) -> Engine:
-        index = load_index(self._folder, record.file)
+        memory = memory_budget(self.options.index_memory)
+        with reading(self._folder, record.file) as file:
+            if record.bytes > memory:
+                index, searched = open_on_disk(file, parse(record.factory, self.table.dimension), memory)
+            else:
+                index = searched = faiss.read_index(str(file))
         ivf = faiss.try_extract_index_ivf(index)
         if ivf and self.options.nprobe:
             ivf.nprobe = min(self.options.nprobe, ivf.nlist)
@@ -137,7 +148,7 @@ class Searcher:
         }
 
         def search(queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-            distances, ids = map(torch.from_numpy, index.search(queries.cpu().numpy(), k))
+            distances, ids = map(torch.from_numpy, searched.search(queries.cpu().numpy(), k))
             return distances.neg_() if self.metric == "ip" else distances.clamp_(min=0), ids
 
         return search
