@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from datastore.corpus.documents import Chat
-from datastore.corpus.streams import find_surrogate
+from datastore.corpus.streams import checked_text
 from datastore.corpus.tokenizer import BareTokenizer
 from datastore.errors import UserError
 
@@ -64,9 +64,7 @@ class ChatTokenizer:
             raise UserError(
                 f"The model's chat template refuses {name}: {error}. Mend or remove it."
             ) from error
-        if find_surrogate(text) >= 0:
-            raise UserError(f"{name} holds half of a surrogate pair, which is not text. Mend or remove it.")
-        return text, spans[0] if marked else []
+        return checked_text(name, text), spans[0] if marked else []
 
     def _find_answers(self, chat: Chat, text: str, template: str) -> Iterator[tuple[int, int]]:
         """An answer is the part of the text that changes when its message is replaced.
@@ -88,7 +86,7 @@ class ChatTokenizer:
 
     def _locate(self, texts: list[str], spans: list[Spans]) -> Iterator[tuple[list[int], Spans]]:
         """Each text's tokens, with its spans of characters turned into the tokens that they touch."""
-        if self._bare.backend:
+        if self._bare.is_fast:
             encodings = self._bare.backend.encode_batch(texts, add_special_tokens=False)
             for encoding, own in zip(encodings, spans, strict=True):
                 offsets = encoding.offsets

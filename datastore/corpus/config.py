@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 else:
     Corpus = tuple[str, ...]
 
+Format = Literal["text", "json", "csv", "tsv", "parquet", "arrow"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusOptions:
@@ -38,10 +40,17 @@ class CorpusOptions:
     """The configuration of a Hugging Face dataset."""
     dataset_split: str | None = None
     """The split of a Hugging Face dataset, given by name or saved to disk."""
+    corpus_format: Format | None = None
+    """Read every file in this format. Default: by its suffix, and as text if that is unknown."""
     encoding: str = "utf-8-sig"
     """The encoding of text, JSON and CSV files. The default is UTF-8, with or without a byte-order mark."""
     quoting: bool = True
     """Whether double quotes enclose cells in CSV and TSV files. Without it they are plain text."""
+
+    @property
+    def named_fields(self) -> list[str]:
+        given = (self.text_field, self.messages_field, self.source_field, self.target_field)
+        return [field for field in given if field]
 
     def __post_init__(self) -> None:
         require_positive(self, "max_tokens")

@@ -41,8 +41,6 @@ class Tokenised(NamedTuple):
 
 Document = Text | Pair | Chat | Tokenised
 
-_USUAL_FIELDS = ["text", "messages", "prompt", "completion", "input_ids", "labels", "attention_mask"]
-
 
 def read_documents(
     sources: Sequence[Source], options: CorpusOptions, advance: Advance = lambda size: None
@@ -77,10 +75,7 @@ def not_a_pair(name: str) -> UserError:
 
 
 def _documents(source: Source, options: CorpusOptions, advance: Advance) -> Iterator[Document | None]:
-    given = [options.text_field, options.messages_field, options.source_field, options.target_field]
-    named = [field for field in given if field]
-    fields = named + [field.partition(".")[0] for field in named] or _USUAL_FIELDS
-    records = read_records(source, options, fields, advance)
+    records = read_records(source, options, advance)
     if source.target:
         if records:
             raise UserError(f"--parallel reads text files. For {source.name}, name the two fields instead.")
@@ -95,7 +90,7 @@ def _documents(source: Source, options: CorpusOptions, advance: Advance) -> Iter
     elif options.source_field or options.messages_field:
         raise UserError(
             f"{source.name} is plain text, which has no fields. Leave it out, or use --parallel for two "
-            "files of source and target lines."
+            "files of source and target lines, or give its --corpus-format."
         )
     elif options.split:
         chunks = streams.chunks(source, options.encoding, advance)
@@ -114,10 +109,9 @@ def _whole_file(name: str, chunks: Iterator[str]) -> Text | None:
 
 
 def _split_record(document: Document, split: str) -> Iterator[Text | None]:
-    if not isinstance(document, Text):
+    if not (isinstance(document, Text) and isinstance(document.text, str)):
         raise UserError(f"--split cuts running text, and {document.name} holds none. Leave the option out.")
-    text = "".join(document.text) if not isinstance(document.text, str) else document.text
-    return _split(document.name, streams.lines(document.name, [text.replace("\r\n", "\n")]), split)
+    return _split(document.name, streams.lines(document.name, [document.text.replace("\r\n", "\n")]), split)
 
 
 def _split(name: str, lines: Iterable[str], split: str) -> Iterator[Text | None]:
@@ -194,9 +188,7 @@ def _field(name: str, record: dict[str, Any], path: str) -> Any:
 
 def _string(name: str, value: Any) -> str:
     if isinstance(value, str):
-        if streams.find_surrogate(value) >= 0:
-            raise UserError(f"{name} holds half of a surrogate pair, which is not text. Mend or remove it.")
-        return value
+        return streams.checked_text(name, value)
     if value is None or isinstance(value, float) and np.isnan(value):  # pandas writes null as NaN
         return ""
     raise UserError(f"{name} has {value!r:.60} where text should be. Name another field, or mend the record.")

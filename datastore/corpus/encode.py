@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -64,12 +64,12 @@ class Encoder:
             Tokenised: records.tokenised,
         }
         # Each batch already spreads over the cores. A slow tokenizer switches modes, so it gets one thread.
-        self._threads = 2 + (os.cpu_count() or 1) // 8 if self._bare.backend else 1
+        self._threads = 2 + (os.cpu_count() or 1) // 8 if self._bare.is_fast else 1
 
     def encode(
         self, sources: Sequence[Source], max_tokens: int | None = None, advance: Advance = lambda size: None
     ) -> Iterator[Block]:
-        """The corpus in order. Running text is cut at `max_tokens`; a record that would pass it is left out."""
+        """The corpus in order. Running text is cut at `max_tokens`; whole records stop short of it."""
         room = np.iinfo(np.int64).max if max_tokens is None else max_tokens
         offset = 0  # into the document that the last block ended in
         batches = self._batches(read_documents(sources, self._options, advance))
@@ -100,7 +100,7 @@ class Encoder:
                         yield _Batch(items, skipped)
                         items, size, skipped = [], 0, 0
                     items.append(item)
-                    size += item_size + 16
+                    size += item_size + 16  # so that tiny documents make no huge batch
         except UserError as error:
             yield _Batch(items, skipped, error)
         else:
@@ -151,9 +151,8 @@ class Encoder:
             if not room:
                 break
         flat = _flat((ids for _, ids in items), sum(lengths))
-        return Block(
-            text_tokens_at(flat, _positions(lengths, offsets), self._windowing), names, skipped, not room
-        ), offset
+        tokens = text_tokens_at(flat, _positions(lengths, offsets), self._windowing)
+        return Block(tokens, names, skipped, not room), offset
 
     def _record_block(self, records: list[Record], room: int) -> Block:
         kept, skipped, context = [], 0, self._windowing.context
@@ -185,7 +184,7 @@ class Encoder:
     def _check_vocabulary(self, block: Block) -> None:
         if (largest := block.tokens["id"].max(initial=0)) >= self._vocabulary_size:
             raise UserError(
-                f"The tokenizer gives the id {largest}, and the model has only {self._vocabulary_size:,} tokens. "
+                f"The tokenizer gives the id {largest}, and the model's end at {self._vocabulary_size - 1}. "
                 "Save the model with its own tokenizer, or resize its embeddings."
             )
 
@@ -201,7 +200,9 @@ def _positions(lengths: list[int], offsets: list[int] | int = 0) -> np.ndarray:
     return np.arange(sizes.sum()) + np.repeat(np.array(offsets, np.int64) - (sizes.cumsum() - sizes), sizes)
 
 
-def _map_ahead(function: Callable[[_Batch], _Batch], batches: Iterator[_Batch], threads: int) -> Any:
+def _map_ahead(
+    function: Callable[[_Batch], _Batch], batches: Iterator[_Batch], threads: int
+) -> Generator[_Batch, None, None]:
     """An ordered map that reads only a few batches ahead."""
     pool = ThreadPoolExecutor(threads)
     running: deque[Future[_Batch]] = deque()

@@ -18,11 +18,12 @@ PIECE = 1 << 16
 UNCUT_LIMIT = 1 << 25
 """Characters with no place to cut. Tokenizers need about 100 bytes of memory for each."""
 
-# Characters on each side of a cut. Whatever the period of a repeating text, two of these are out of phase.
-_VIEWS = [(64, 64), (65, 64), (64, 65), (66, 68), (68, 66), (72, 80), (80, 72), (96, 128), (128, 96)]
-_OVERLAP = 128
+# Characters seen before and after a cut. Whatever period a text repeats with, two of these are out of phase.
+_BEFORE = (64, 65, 66, 68, 72, 80, 96, 128)
+_AFTER = (64, 65, 66, 99)
+_OVERLAP = _BEFORE[-1]
 _SEARCH = 256
-_CANDIDATES = [re.compile(r"\S(?= \S)"), re.compile(r"(\S)(?!\1)")]
+_CANDIDATES = [re.compile(r"\S(?= \S)"), re.compile(r"(\S)(?!\1|\Z)")]
 
 
 class Piece(NamedTuple):
@@ -62,15 +63,23 @@ def cut(name: str, chunks: Iterable[str], tokenise: Tokenise) -> Iterator[Piece]
 
 
 def _find_cut(text: str, start: int, tokenise: Tokenise) -> int | None:
-    def ends_a_token(place: int, left: int, right: int) -> bool:
-        before = tokenise(text[place - left : place])
-        return tokenise(text[place - left : place + right])[: len(before)] == before
-
     for pattern in _CANDIDATES:
         for match in itertools.islice(pattern.finditer(text, start, start + _SEARCH), 24):
-            if all(ends_a_token(match.end(), left, right) for left, right in _VIEWS):
+            if _is_safe(text, match.end(), tokenise):
                 return match.end()
     return None
+
+
+def _is_safe(text: str, place: int, tokenise: Tokenise) -> bool:
+    """Whether a token ends at `place`, and the same ones follow, however much of the text is seen."""
+    following: dict[int, list[int]] = {}
+    for left in _BEFORE:
+        before = tokenise(text[place - left : place])
+        for right in _AFTER if left == _BEFORE[0] else _AFTER[:1]:
+            both = tokenise(text[place - left : place + right])
+            if both != before + following.setdefault(right, both[len(before) :]):
+                return False
+    return True
 
 
 def _uncuttable(name: str) -> UserError:

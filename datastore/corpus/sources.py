@@ -1,5 +1,6 @@
 """From what the user names to the files of the corpus, in order."""
 
+import functools
 import glob
 import json
 import os
@@ -101,7 +102,7 @@ def _find(location: str, options: CorpusOptions) -> list[Source]:
     fs, path = resolve(location)
     try:
         if location and fs.exists(path):
-            base, entries = posixpath.dirname(path), [fs.info(path) | {"name": path}]
+            base, entries = posixpath.dirname(path.partition("?")[0]), [fs.info(path) | {"name": path}]
         elif glob.has_magic(path):
             base, entries = _matches(fs, path)
         elif options.dataset_config or options.dataset_split:
@@ -118,25 +119,27 @@ def _find(location: str, options: CorpusOptions) -> list[Source]:
         raise UserError(f"Cannot list {location[:200]}: {error}. Check the path and your access.") from error
     if not files:
         raise UserError(f"The corpus {location} is empty: it names no files. Check the path.")
-    return [
-        Source(file["name"].removeprefix(base).lstrip("/"), file["size"] or 0, fs, file["name"])
-        for file in files
-    ]
+    return [Source(_name(file["name"], base), file["size"] or 0, fs, file["name"]) for file in files]
+
+
+def _name(path: str, base: str) -> str:
+    name = path.removeprefix(base).lstrip("/")
+    return name.partition("?")[0] if "://" in path else name  # a URL's query may hold a secret
 
 
 def _matches(fs: Any, pattern: str) -> tuple[str, list[dict[str, Any]]]:
     """The folder that a glob starts from, and what it matches. As in a shell, hidden files are left out."""
     base = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
     found = fs.glob(pattern, detail=True)
-    stores = {}  # by folder
 
-    def in_store(path: str) -> bool:
-        folder = posixpath.dirname(path)
-        if folder not in stores:
-            stores[folder] = len(folder) > len(base) and (_is_store(fs, folder) or in_store(folder))
-        return bool(stores[folder])
+    @functools.cache
+    def in_store(folder: str) -> bool:
+        return len(folder) > len(base) and (_is_store(fs, folder) or in_store(posixpath.dirname(folder)))
 
-    names = [name for name in found if name.count("/.") <= pattern.count("/.") and not in_store(name)]
+    def hidden(path: str) -> int:
+        return sum(map(_is_hidden, path.split("/")))
+
+    names = [n for n in found if hidden(n) <= hidden(pattern) and not in_store(posixpath.dirname(n))]
     if "**" in pattern and pattern.endswith("*"):  # the files of matching folders match too
         names = [name for name in names if found[name]["type"] != "directory"]
     return base, [found[name] | {"name": name} for name in sorted(names, key=_natural)]
@@ -210,7 +213,7 @@ def _hub_dataset(name: str, options: CorpusOptions) -> list[Source]:
     split = _split(name, list(splits), options)
     fs, _ = resolve("/")
     paths = [file["filename"] for file in splits[split].cache_files]
-    return [Source(f"{name}/{split}-{i:05d}", fs.size(path), fs, path) for i, path in enumerate(paths)]
+    return [Source(f"{name}/{split}-{i:05d}.arrow", fs.size(path), fs, path) for i, path in enumerate(paths)]
 
 
 def _paired(files: list[Source]) -> list[Source]:

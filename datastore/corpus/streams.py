@@ -20,6 +20,7 @@ Advance = Callable[[int], object]
 CHUNK = 1 << 18
 RECORD_LIMIT = 1 << 27
 """Characters in one line or record. A whole text file has no limit."""
+_ARROW_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def _unzstd(file: Any) -> Any:
@@ -37,9 +38,7 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 
 def suffixes(source: Source) -> tuple[str, str]:
     """The suffixes that give the format and the compression. Either may be empty."""
-    path = PurePosixPath(source.path.lower())
-    if "?" in path.suffix:  # the query of a URL
-        path = PurePosixPath(str(path).partition("?")[0])
+    path = PurePosixPath(source.name.lower())
     return (path.with_suffix("").suffix, path.suffix) if path.suffix in _DECOMPRESSORS else (path.suffix, "")
 
 
@@ -77,6 +76,14 @@ def open_bytes(source: Source, advance: Advance) -> Iterator[Any]:
             raise OSError(str(error)) from error
 
 
+def require_end_marker(source: Source, file: Any) -> None:
+    """Refuse an Arrow stream that was cut between batches, which pyarrow would read short."""
+    file.seek(max(file.seek(0, io.SEEK_END) - len(_ARROW_END), 0))
+    if file.read() != _ARROW_END:
+        raise UserError(f"{source.name} is cut short, or is not an Arrow stream. Copy or write it again.")
+    file.seek(0)
+
+
 def chunks(source: Source, encoding: str, advance: Advance, newline: str | None = None) -> Iterator[str]:
     """The text in chunks. By default every kind of line end becomes a line feed."""
     remedy = "If it is text, give its --encoding, such as cp1252 or utf-16. If not, leave it out with a glob."
@@ -85,7 +92,7 @@ def chunks(source: Source, encoding: str, advance: Advance, newline: str | None 
         line = 1
         try:
             while chunk := text.read(CHUNK):
-                if (bad := chunk.find("\0")) >= 0 or (bad := find_surrogate(chunk)) >= 0:
+                if (bad := chunk.find("\0")) >= 0 or (bad := _find_surrogate(chunk)) >= 0:
                     line += chunk.count("\n", 0, bad)
                     raise UserError(f"{source.name}:{line} is not {encoding.removesuffix('-sig')}. {remedy}")
                 line += chunk.count("\n")
@@ -94,13 +101,19 @@ def chunks(source: Source, encoding: str, advance: Advance, newline: str | None 
             raise UserError(f"{source.name} is not {encoding}: {error}. {remedy}") from error
 
 
-def find_surrogate(text: str) -> int:
+def _find_surrogate(text: str) -> int:
     """Where the text holds half a surrogate pair, which no tokenizer takes, or -1."""
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
         return error.start
     return -1
+
+
+def checked_text(name: str, text: str) -> str:
+    if _find_surrogate(text) >= 0:
+        raise UserError(f"{name} holds half of a surrogate pair, which is not text. Mend or remove it.")
+    return text
 
 
 def lines(name: str, chunks: Iterable[str]) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """The few things asked of a Hugging Face tokenizer, by the fastest route that gives its own answer."""
 
-import copy
 from typing import Any, NamedTuple
 
 from datastore.errors import UserError
@@ -28,21 +27,25 @@ class BareTokenizer:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self.backend = None
-        if getattr(tokenizer, "is_fast", False):
-            self.backend = copy.deepcopy(tokenizer.backend_tokenizer)
-            self.backend.no_truncation()
-            self.backend.no_padding()
-            self.backend.encode_special_tokens = tokenizer.split_special_tokens
+        self.is_fast = bool(getattr(tokenizer, "is_fast", False))
+
+    @property
+    def backend(self) -> Any:
+        """The Rust tokenizer itself: a copy has its scores rounded, and breaks ties another way."""
+        backend = self._tokenizer.backend_tokenizer
+        if backend.truncation or backend.padding:  # left by whichever call came last
+            backend.no_truncation()
+            backend.no_padding()
+        return backend
 
     def one(self, text: str) -> list[int]:
         return (
-            self.backend.encode(text, add_special_tokens=False).ids if self.backend else self.many([text])[0]
+            self.backend.encode(text, add_special_tokens=False).ids if self.is_fast else self.many([text])[0]
         )
 
     def many(self, texts: list[str], argument: str = "text") -> list[list[int]]:
         """On all cores, if the tokenizer is a fast one. `argument` is text or text_target."""
-        if self.backend:
+        if self.is_fast:
             return [one.ids for one in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return list(self._tokenizer(**{argument: texts}, **options)["input_ids"])
