@@ -16,7 +16,7 @@ from index.engines.queries import Neighbours, checked, in_rounds
 from index.engines.scans import Scan, torch_scan, trusted_scan
 from index.engines.scoring import Block, Probes, Scoring
 from index.engines.shortlist import MAX_ROWS, Shortlist, capacity_for, ids_of, pack_run, scores_of, smallest
-from index.engines.streaming import stream
+from index.engines.streaming import numbered, stream
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ExactSearch:
     ) -> None:
         if table.rows > MAX_ROWS:
             raise UserError(f"Exact search takes at most {MAX_ROWS:,} rows. Build an index and search that.")
-        self.table, self.metric, self.device = table, metric, device
+        self.table, self.metric, self.device = table, metric, numbered(device)
         self.limits = limits or (GPU_LIMITS if device.type == "cuda" else Limits())
         self.rows = range(table.rows)
         self._lock = threading.Lock()

@@ -17,6 +17,7 @@ from index.engines.choice import room_for_keys
 from index.engines.pages import Pages
 from index.engines.queries import Neighbours, checked, in_rounds, nothing_found
 from index.engines.scoring import Scoring, multiply
+from index.engines.streaming import numbered
 
 METRICS = (faiss.METRIC_L2, faiss.METRIC_INNER_PRODUCT)
 MAX_GROUP = 256
@@ -80,7 +81,7 @@ class TorchIVF:
     def __init__(self, faiss_index: Any, device: torch.device, dtype: torch.dtype | None = None) -> None:
         if not self.supports(faiss_index):
             raise UserError("This kind of index cannot be searched in torch. Search it with FAISS.")
-        steps, ivf = _unwrap(faiss_index)
+        (steps, ivf), device = _unwrap(faiss_index), numbered(device)
         self.device, self.dimension, self.is_l2 = device, faiss_index.d, ivf.metric_type == faiss.METRIC_L2
         self.dtype = dtype or (product_dtype(device) if device.type == "cuda" else torch.float32)
         # The most scores held at once. A batch of products takes an eighth as many numbers.

@@ -36,8 +36,7 @@ def fused_scan(shortlist: Shortlist, probes: Probes, block: Block, tile_scores: 
         done += len(slab.keys)
         if shortlist.counts.max() > shortlist.capacity:
             _redo_overflowed(shortlist, before, probes, slab, tile_scores)
-        if len(stale := (shortlist.counts > 2 * shortlist.k).nonzero().flatten()):
-            shortlist.tighten(stale)
+        shortlist.tighten()
 
 
 def _redo_overflowed(

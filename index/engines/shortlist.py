@@ -36,12 +36,12 @@ def ids_of(candidates: Tensor) -> Tensor:
 
 
 def smallest(candidates: Tensor, k: int, ordered: bool = False) -> Tensor:
-    """The k best of each row of (n, at least k) candidates."""
+    """The k best of each row of (n, at least k) candidates, which may be shuffled."""
     if not candidates.is_cpu:
         return candidates.topk(k, largest=False, sorted=ordered).values
     # NumPy selects and sorts with vector instructions, which torch does not on a CPU.
-    best = np.partition(candidates.numpy(), k - 1)[:, :k]
-    return torch.from_numpy(np.sort(best) if ordered else best)
+    candidates.numpy().partition(k - 1)
+    return torch.from_numpy(np.sort(candidates.numpy()[:, :k])) if ordered else candidates[:, :k]
 
 
 def _places_below(scores: Tensor, bounds: Tensor) -> Tensor:
@@ -85,17 +85,19 @@ class Shortlist:
             places, rows, slots = places[fits], rows[fits], slots[fits]
         self.candidates[rows, slots] = pack(scores.take(places), places - rows * width + first_id)
         self.counts = torch.where(crowded, self.counts, counts)
+        self.tighten()
 
     def merge(self, rows: Tensor, candidates: Tensor) -> None:
         """Consider (len(rows), m) candidates, with no filter."""
         self._keep(rows, torch.cat([self._held(rows), candidates], dim=1))
 
-    def tighten(self, rows: Tensor) -> None:
-        """Cut these rows down to k candidates, which lowers their bounds."""
-        self._keep(rows, self._held(rows))
+    def tighten(self) -> None:
+        """Cut rows of more than 2k candidates down to k, which lowers their bounds."""
+        if len(rows := (self.counts > 2 * self.k).nonzero().flatten()):
+            self._keep(rows, self._held(rows))
 
     def best(self) -> Tensor:
-        """(n, k) candidates, best first."""
+        """(n, k) candidates, best first. Nothing may be offered after this."""
         return smallest(self._held(slice(None)), self.k, ordered=True)
 
     def _held(self, rows: Tensor | slice) -> Tensor:

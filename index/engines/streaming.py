@@ -1,5 +1,6 @@
 """Bring keys from the shards to the device, ahead of the computation that needs them."""
 
+import functools
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,17 @@ from datastore.reader import Table
 BLOCKS_AHEAD = 3
 
 
+def numbered(device: torch.device) -> torch.device:
+    """Turn `cuda` into this thread's GPU, which it would not mean in another thread."""
+    return torch.empty(0, device=device).device
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each GPU, since torch caches freed memory separately for each stream."""
+    return torch.cuda.Stream(device)
+
+
 def _fetch(table: Table, rows: range, device: torch.device) -> Tensor:
     on_gpu = device.type == "cuda"
     keys = torch.empty((len(rows), table.dimension), dtype=torch.float16, pin_memory=on_gpu)
@@ -20,7 +32,7 @@ def _fetch(table: Table, rows: range, device: torch.device) -> Tensor:
     if not on_gpu:
         return keys
     # A blocking copy on a side stream holds up this thread alone.
-    with torch.cuda.stream(torch.cuda.Stream(device)):
+    with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
         return keys.to(device)
 
 
@@ -32,7 +44,7 @@ def stream(table: Table, rows: range, block_rows: int, device: torch.device) -> 
     with ThreadPoolExecutor(BLOCKS_AHEAD) as pool:
         for start in starts:
             while len(fetching) < BLOCKS_AHEAD and (part := next(parts, None)):
-                fetching.append(pool.submit(_fetch, table, part, device))
+                fetching.append(pool.submit(_fetch, table, part, numbered(device)))
             keys = fetching.popleft().result()
             if keys.is_cuda:
                 keys.record_stream(torch.cuda.current_stream(device))

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datastore.manifest import Manifest, shard_name
-from datastore.reader import Table
+from datastore import records
+from datastore.manifest import MANIFEST, SETTINGS, Fingerprint, Manifest, Settings, shard_name
+from datastore.reader import Store
 from datastore.shard import BATCH_BYTES, SHARD_BYTES, ShardWriter, row_bytes
 from datastore.storage import Folder
+from datastore.windows import Windowing
 
 CLUSTERS = 4096
 INTRINSIC_DIMENSION = 48
@@ -36,8 +38,8 @@ def generate(rows: int, dimension: int, seed: int, device: torch.device) -> Tens
     return keys.addmm_(points, axes.to(device), beta=NOISE).add_(offset.to(device)).half()
 
 
-def write_table(location: Path, rows: int, dimension: int, device: torch.device) -> Table:
-    """Shards of generated keys in an empty folder. Their seeds are positive, which leaves 0 for queries."""
+def write_store(location: Path, rows: int, dimension: int, device: torch.device) -> Store:
+    """A store of generated keys in an empty folder. Their seeds are positive, which leaves 0 for queries."""
     folder, batch_rows = Folder(location), max(1, BATCH_BYTES // row_bytes(dimension))
     starts, per_shard = range(0, rows, batch_rows), SHARD_BYTES // BATCH_BYTES
     with ShardWriter(folder, dimension) as writer:
@@ -47,4 +49,14 @@ def write_table(location: Path, rows: int, dimension: int, device: torch.device)
                 keys = generate(min(batch_rows, rows - start), dimension, 1 + start, device).cpu().numpy()
                 writer.write(lambda keys=keys: (keys, np.zeros(len(keys), np.int32)))
             writer.end()
-    return Table(folder, Manifest(rows, writer.shards), dimension, folder / "indexes")
+    settings = Settings(
+        model="generated",
+        fingerprint=Fingerprint("", {}),
+        layer="none",
+        dimension=dimension,
+        dtype="float32",
+        windowing=Windowing(1, 1),
+    )
+    records.save(folder, SETTINGS, settings)
+    records.save(folder, MANIFEST, Manifest(rows, writer.shards))
+    return Store(location)
