@@ -1,6 +1,7 @@
 """Chats through the tokenizer's template, and which of their tokens are the assistant's answers."""
 
 import bisect
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,8 +22,13 @@ Spans = list[tuple[int, int]]
 class ChatTokenizer:
     def __init__(self, tokenizer: Any, bare: BareTokenizer) -> None:
         self._tokenizer, self._bare = tokenizer, bare
-        added = tokenizer.added_tokens_decoder
-        self._specials = {*tokenizer.all_special_ids, *(id for id in added if added[id].special)}
+
+    @functools.cached_property
+    def _end_of_turn(self) -> re.Pattern[str]:
+        """Matches the special token that closes an answer, or else nothing."""
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+        specials = sorted({*self._tokenizer.all_special_tokens, *added}, key=len, reverse=True)
+        return re.compile("|".join([*(rf"\s*{re.escape(token)}" for token in specials), ""]))
 
     def encode(self, chats: Sequence[Chat]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each chat, (n,) token ids, and (n,) bool for the tokens of its answers."""
@@ -42,8 +48,7 @@ class ChatTokenizer:
             ids = np.array(token_ids, np.int64)
             answers = np.zeros(len(ids), bool)
             for start, stop in token_spans:
-                ends_turn = not marks_answers and stop < len(ids) and token_ids[stop] in self._specials
-                answers[start : stop + ends_turn] = True
+                answers[start:stop] = True
             yield ids, answers
 
     def _render(
@@ -81,8 +86,8 @@ class ChatTokenizer:
                         f"The chat template leaves out an answer of {chat.name}. Check its roles."
                     )
                 start, stop = _shared(text, before), len(text) - _shared(text[::-1], after[::-1])
-                if start < stop:
-                    yield start, stop
+                if start < stop and (closing := self._end_of_turn.match(text, stop)):
+                    yield start, closing.end()
 
     def _locate(self, texts: list[str], spans: list[Spans]) -> Iterator[tuple[list[int], Spans]]:
         """Each text's tokens, with its spans of characters turned into the tokens that they touch."""

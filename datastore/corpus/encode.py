@@ -54,6 +54,8 @@ class Encoder:
         self, tokenizer: Any, windowing: Windowing, options: CorpusOptions, vocabulary_size: int
     ) -> None:
         self._windowing, self._options, self._vocabulary_size = windowing, options, vocabulary_size
+        # A pair or chat of more characters cannot fit, and tokenising it to be sure could take gigabytes.
+        self._whole_limit = max(1 << 20, 100 * windowing.context)
         self._bare = BareTokenizer(tokenizer)
         self._specials = specials(tokenizer)
         records = RecordTokenizer(tokenizer, self._bare, windowing, vocabulary_size)
@@ -96,6 +98,10 @@ class Encoder:
                     skipped += 1
                     continue
                 for item, item_size in self._items(document):
+                    if item_size > self._whole_limit and isinstance(item, Pair | Chat):
+                        self._check_may_skip(item.name, f"{item_size:,} characters")
+                        skipped += 1
+                        continue
                     if items and (size >= BATCH or type(item) is not type(items[0])):
                         yield _Batch(items, skipped)
                         items, size, skipped = [], 0, 0
@@ -157,15 +163,12 @@ class Encoder:
     def _record_block(self, records: list[Record], room: int) -> Block:
         kept, skipped, context = [], 0, self._windowing.context
         for record in records:
-            if not record.ids or record.length > context and self._options.skip_long:
+            if record.length > context:
+                self._check_may_skip(record.name, f"{record.length:,} tokens")
+            if not 0 < record.length <= context:
                 skipped += 1
             elif len(record.ids) > room:
                 room = 0
-            elif record.length > context:
-                raise UserError(
-                    f"{record.name} is {record.length:,} tokens long, above the context of {context:,}, and "
-                    "records are never cut. Raise --context, shorten it, or pass --skip-long."
-                )
             else:
                 kept.append(record)
                 room -= len(record.ids)
@@ -181,10 +184,17 @@ class Encoder:
         )
         return Block(tokens, list(names), skipped, not room)
 
+    def _check_may_skip(self, name: str, length: str) -> None:
+        if not self._options.skip_long:
+            raise UserError(
+                f"{name} is {length} long, too much for the context of {self._windowing.context:,} tokens, "
+                "and records are never cut. Raise --context, shorten it, or pass --skip-long."
+            )
+
     def _check_vocabulary(self, block: Block) -> None:
         if (largest := block.tokens["id"].max(initial=0)) >= self._vocabulary_size:
             raise UserError(
-                f"The tokenizer gives the id {largest}, and the model's end at {self._vocabulary_size - 1}. "
+                f"The tokenizer gives the id {largest}, and the model's last is {self._vocabulary_size - 1}. "
                 "Save the model with its own tokenizer, or resize its embeddings."
             )
 

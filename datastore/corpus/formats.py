@@ -74,32 +74,46 @@ def _require_columns(name: str, header: list[str], options: CorpusOptions) -> li
 
 def _csv(name: str, lines: Iterable[str], delimiters: str, options: CorpusOptions) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), streams.RECORD_LIMIT))
-    quoting = csv.QUOTE_MINIMAL if options.quoting else csv.QUOTE_NONE
     ended = (line + "\n" for line in lines)
-    first, top = next(((number, line) for number, line in enumerate(ended, 1) if line.strip()), (0, ""))
+    filled = ((number, line) for number, line in enumerate(ended, 1) if line.strip() and line[:4] != "sep=")
+    first, top = next(filled, (0, ""))
     if not top:
         return
-    headers = {
-        mark: [cell.strip() for cell in next(csv.reader([top], delimiter=mark, quoting=quoting))]
-        for mark in delimiters
-    }
-    # Spreadsheets choose the delimiter by locale. The right one sets the wanted fields apart in the header.
-    delimiter = max(delimiters, key=lambda mark: (bool(_find_columns(headers[mark], options)), mark in top))
-    header = headers[delimiter]
+    dialect, header = _dialect(top, delimiters, options)
     _require_columns(name, header, options)
-    rows, line = csv.reader(ended, delimiter=delimiter, quoting=quoting, strict=True), first + 1
+    rows, line = csv.reader(ended, strict=True, **dialect), first + 1
     try:
         for row in rows:
-            if len(row) != len(header) and any(row[len(header) :] or row):
+            if not any(map(str.strip, row)):
+                if len(row) == len(header):
+                    yield f"{name}:{line}", None
+            elif len(row) < len(header) or any(row[len(header) :]):
                 raise csv.Error(f"it has {len(row)} cells, and the header {len(header)}")
-            if row:
-                yield f"{name}:{line}", dict(zip(header, row, strict=False)) if any(row) else None
+            else:
+                yield f"{name}:{line}", dict(zip(header, row, strict=False))
             line = first + rows.line_num + 1
     except csv.Error as error:
         raise UserError(
             f"{name}:{line} is not a valid row ({error}). Mend it, or pass --no-quoting if the file's "
             "double quotes are plain text."
         ) from None
+
+
+def _dialect(top: str, delimiters: str, options: CorpusOptions) -> tuple[dict[str, Any], list[str]]:
+    """How the header line is written, and its names. Spreadsheets choose the delimiter by locale."""
+    fields = {field.lower(): field for field in options.named_fields or sum(_USUAL_FIELDS, [])}
+    readings = []
+    for mark in [mark for mark in delimiters if mark in top] or ["\x1f"]:  # one column has no delimiter
+        dialect: dict[str, Any] = {
+            "delimiter": mark,
+            "quoting": csv.QUOTE_MINIMAL if options.quoting else csv.QUOTE_NONE,
+            "skipinitialspace": top.count(mark) == top.count(f"{mark} ") > 0,
+        }
+        header = [cell.strip() for cell in next(csv.reader([top], **dialect))]
+        if not _find_columns(header, options):
+            header = [fields.get(cell.lower(), cell) for cell in header]
+        readings.append((dialect, header))
+    return max(readings, key=lambda reading: bool(_find_columns(reading[1], options)))
 
 
 def _table(source: Source, kind: str, options: CorpusOptions, advance: Advance) -> Records:

@@ -94,7 +94,8 @@ def chunks(source: Source, encoding: str, advance: Advance, newline: str | None 
             while chunk := text.read(CHUNK):
                 if (bad := chunk.find("\0")) >= 0 or (bad := _find_surrogate(chunk)) >= 0:
                     line += chunk.count("\n", 0, bad)
-                    raise UserError(f"{source.name}:{line} is not {encoding.removesuffix('-sig')}. {remedy}")
+                    cause = "holds a NUL" if chunk[bad] == "\0" else f"is not {encoding.removesuffix('-sig')}"
+                    raise UserError(f"{source.name}:{line} {cause}. {remedy}")
                 line += chunk.count("\n")
                 yield chunk
         except UnicodeError as error:

@@ -29,7 +29,7 @@ class Options:
     text: Path
     """A text file, such as WikiText's, repeated to make the corpora."""
     model: str = "distilbert/distilgpt2"
-    file_megabytes: int = 50
+    file_megabytes: int = 20
     """The size of the single long file."""
     megabytes: int = 10
     """The size of the other corpora, and of the part that the tokenizer alone is timed on."""
@@ -76,10 +76,10 @@ def compare(model: str, file: Path, options: CorpusOptions, texts: list[str], ba
 
     before = alone()
     encoder = Encoder(tokenizer, Windowing(1024, 512), options, len(tokenizer))
-    started, tokens, documents = time.perf_counter(), 0, 0
+    started, cpu_started, tokens, documents = time.perf_counter(), time.process_time(), 0, 0
     for block in encoder.encode(find_sources([str(file)], options)):
         tokens, documents = tokens + len(block.tokens), documents + len(block.names)
-    seconds = time.perf_counter() - started
+    seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
     baseline = max(before, alone())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
@@ -87,6 +87,7 @@ def compare(model: str, file: Path, options: CorpusOptions, texts: list[str], ba
         "documents": documents,
         "tokens": tokens,
         "seconds": round(seconds, 1),
+        "busy_cores": round(cpu_seconds / seconds, 2),
         "tokens_per_second": round(tokens / seconds),
         "tokenizer_alone_tokens_per_second": round(baseline),
         "ratio": round(tokens / seconds / baseline, 2),

@@ -140,10 +140,11 @@ def test_an_encoder_decoder_refuses_plain_text(tmp_path, tokenizer):
         encode(tokenizer, write(tmp_path / "a.txt", "text"), windowing=TRANSLATING)
 
 
-def test_a_long_pair_is_refused_or_counted(tmp_path, tokenizer):
-    pairs = [{"prompt": "a", "completion": "cat " * count} for count in (1, 200, 2)]
+@pytest.mark.parametrize("words, unit", [(200, "tokens"), (5_000_000, "characters")])
+def test_a_long_pair_is_refused_or_counted(tmp_path, tokenizer, words, unit):
+    pairs = [{"prompt": "a", "completion": "cat " * count} for count in (1, words, 2)]
     file = write(tmp_path / "a.jsonl", pairs)
-    with pytest.raises(UserError, match="a.jsonl:2 is .* tokens long.*--skip-long"):
+    with pytest.raises(UserError, match=f"a.jsonl:2 is .* {unit} long.*--skip-long"):
         encode(tokenizer, file)
     assert encode(tokenizer, file, skip_long=True)[1:3] == (["a.jsonl:1", "a.jsonl:3"], 1)
 
@@ -231,6 +232,16 @@ def test_only_the_answers_of_a_chat_are_labelled(tmp_path, template, fast):
     assert tokenizer.decode(labels[labels != IGNORED]) == "a cat</s>a dog</s>"
     assert ids == tokenizer.apply_chat_template(CHAT, return_dict=False)[: len(ids)]
     assert block.skipped == 2
+
+
+@pytest.mark.parametrize("closing, labelled", [(" </s>", "a cat </s>a dog </s>"), ("", "a cata dog")])
+def test_an_answer_includes_the_special_token_that_closes_it(tmp_path, closing, labelled):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}" + closing + "{% endfor %}"
+    )
+    labels = encode(tokenizer, write(tmp_path / "a.jsonl", [{"messages": CHAT}])).tokens["label"]
+    assert tokenizer.decode(labels[labels != IGNORED]) == labelled
 
 
 def test_a_real_chat_template(tmp_path):

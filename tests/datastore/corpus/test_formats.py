@@ -110,12 +110,12 @@ def test_windows_files_read_like_clean_ones(tmp_path, name, content):
         ("a.jsonl", "7", "a.jsonl:1 is 7, not a record"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "a.json:3 is not valid JSON"),
         ("a.json", '["a"]\n["b"]', "a.json:2 is not valid JSON"),
-        ("a.csv", 'text\n"a\nb"\nc, d\n', "a.csv:4 .* 2 cells"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "a.csv:4 .* 3 cells"),
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "a.csv:2 is not a valid row"),
         ("a.csv", "labels;body\n1;a\n", "no field 'text', only 'labels', 'body'"),
         ("a.csv", "text,text\na,b\n", "several columns"),
         ("a.txt", b"fine\ncaf\xe9\n", "a.txt:2 is not utf-8.*--encoding"),
-        ("a.txt", "no mark".encode("utf-16-le"), "a.txt:1 is not utf-8"),
+        ("a.txt", "no mark".encode("utf-16-le"), "a.txt:1 holds a NUL.*--encoding"),
         ("a.parquet", "not a table", "Cannot read a.parquet"),
     ],
 )
@@ -140,7 +140,9 @@ def test_joined_archives_are_read_to_the_end(tmp_path, suffix):
 
 
 def test_delimiters_and_quotes(tmp_path):
-    assert texts(write(tmp_path / "a.csv", "id; text\n1;a, b\n;\n")) == ["a, b", None]
+    assert texts(write(tmp_path / "a.csv", "id; text\n1; a, b\n;\n")) == ["a, b", None]
+    assert texts(write(tmp_path / "a.csv", "sep=;\nID;TEXT\n  \n1; a\n")) == [" a"]
+    assert texts(write(tmp_path / "a.csv", 'text\na, b\n"c, d"\n')) == ["a, b", "c, d"]
     raw = write(tmp_path / "a.tsv", 'id\ttext\n1\t"Hi" he said\n')
     assert texts(raw, quoting=False) == ['"Hi" he said']
     with pytest.raises(UserError, match="--no-quoting"):
