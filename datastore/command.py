@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 import orjson
@@ -16,6 +16,7 @@ import tyro
 from datastore.errors import UserError
 
 STYLE = (tyro.conf.FlagCreatePairsOff,)
+INTERRUPTED, TERMINATED = 128 + signal.SIGINT, 128 + signal.SIGTERM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,13 +28,16 @@ class Output:
 def run_command(name: str, kind: type, find: Callable[[], Callable[[Any], Any]], args: list[str]) -> None:
     """Parse `args` as a `kind`, and call the function that `find` imports. --help never calls `find`."""
     flags = dataclasses.make_dataclass("Flags", [], bases=(Output, kind), frozen=True, kw_only=True)
-    with _plain_errors():
+    with _plain_exit():
         parsed = vars(tyro.cli(flags, prog=name, description=kind.__doc__, args=args, config=STYLE))
         as_json = parsed.pop("json")
         with redirect_stdout(sys.stderr):
             result = _imported(find)(kind(**parsed))
         if result is not None and os.environ.get("RANK", "0") == "0":
-            print(orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY).decode() if as_json else result, flush=True)
+            print(
+                orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY).decode() if as_json else result,
+                flush=True,
+            )
         sys.exit(getattr(result, "exit_status", 0))
 
 
@@ -47,20 +51,26 @@ def _imported(find: Callable[[], Callable[[Any], Any]]) -> Callable[[Any], Any]:
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
-    signal.signal(signal.SIGTERM, lambda *_: _stop("Terminated. Rerun the command to resume.", 143))
+def _plain_exit() -> Iterator[None]:
+    """Say in a line what went wrong, and leave without the second that unloading torch takes."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
     try:
         yield
     except UserError as error:
-        _stop(f"error: {error}", 1)
+        _leave(1, f"error: {error}")
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some disk space" if full else "Fix that"
-        _stop(f"error: {error}. {remedy}, then rerun the command: finished work is kept.", 1)
+        _leave(1, f"error: {error}. {remedy}, then rerun the command: finished work is kept.")
     except KeyboardInterrupt:
-        _stop("Interrupted. Rerun the command to resume.", 130)
+        _leave(INTERRUPTED, "Interrupted. Rerun the command to resume.")
+    except SystemExit as stop:
+        status = int(stop.code or 0)
+        _leave(status, "Terminated. Rerun the command to resume." if status == TERMINATED else "")
 
 
-def _stop(message: str, status: int) -> None:
-    os.write(2, f"\n{message}\n".encode(errors="backslashreplace"))
-    sys.exit(status)
+def _leave(status: int, message: str) -> None:
+    with suppress(OSError):  # such as a closed pipe
+        print(f"\n{message}\n" if message else "", end="", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+    os._exit(status)

@@ -15,7 +15,7 @@ import xxhash
 
 from datastore.config import LoadOptions, Location
 from datastore.errors import UserError
-from datastore.hardware import resolve_dtype
+from datastore.hardware import resolve_dtype, reuse_freed_memory
 from datastore.manifest import MODEL_FILES, Fingerprint
 from datastore.speedups import use_fast_layers
 from datastore.storage import Folder
@@ -58,6 +58,8 @@ def load_model(location: Location, options: LoadOptions, device: torch.device) -
     model.eval().requires_grad_(False)
     loaded = LoadedModel(name, model, tokenizer, fingerprint(model))
     use_fast_layers(model)
+    if device.type == "cpu":
+        reuse_freed_memory()
     return loaded
 
 

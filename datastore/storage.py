@@ -168,6 +168,15 @@ class Folder:
             ) from error
 
 
+def split_file(location: Location) -> tuple[Folder, str]:
+    """The folder and name of a file to write."""
+    parent, separator, name = os.fspath(location).rpartition("/")
+    folder = Folder(parent or separator or ".")
+    if not name or folder.fs.isdir(folder.path(name)):
+        raise UserError(f"{location} is a folder. Give the name of a file to write.")
+    return folder, name
+
+
 def _may_pass(error: BaseException) -> bool:
     return (
         isinstance(error, Exception)

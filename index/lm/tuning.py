@@ -1,0 +1,161 @@
+"""A store's tuning: how it is made, kept and found."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+import xxhash
+
+from datastore import records
+from datastore.errors import UserError
+from datastore.reader import Store
+from datastore.storage import Folder
+from datastore.text import StoredText
+from index.lm.calibrate import Excerpt, collect, invented_excerpts, join, own_excerpts
+from index.lm.evidence import Retriever
+from index.lm.fit import Surface, fit_gate, perplexity, sweep
+from index.lm.gate import Gate
+from index.lm.mix import Mixer, Plain, natural_temperature
+from index.lm.scoring import Scorer
+from index.search import Neighbours, Searcher
+
+DEFAULT_WEIGHT = 0.25
+FEWEST_ROWS = 4096
+"""A smaller store has too little text to tune on."""
+FEWEST_GATE_TOKENS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    source: Literal["corpus", "own text", "distances"]
+    temperature: float
+    weight: float
+    """The best T and λ of the plain formula."""
+    gate: bool = False
+    """Whether the gate beat that formula on tokens that neither was fitted on, and is used."""
+    tokens: int = 0
+    base_perplexity: float | None = None
+    plain_perplexity: float | None = None
+    gate_perplexity: float | None = None
+    """On those held-out tokens."""
+    search_seconds: float = 0
+    """Running the model and searching."""
+    fit_seconds: float = 0
+    digests: tuple[str, ...] = ()
+    """Of the tuning corpus's files, which are never evaluated with it."""
+
+    def __str__(self) -> str:
+        plain = f"T {self.temperature:.4g}, λ {self.weight:.3g}"
+        if self.source == "distances":
+            return f"Mixing: {plain}, from the store's distances. `knn-lm tune STORE CORPUS` can do better."
+        gate = f", gate {self.gate_perplexity:.2f}" if self.gate_perplexity else ""
+        return (
+            f"Mixing: {'a gate' if self.gate else plain}, tuned on {self.tokens:,} tokens of "
+            f"{'the corpus' if self.source == 'corpus' else 'the store'}. Held-out perplexity: "
+            f"base {self.base_perplexity:.2f}, plain ({plain}) {self.plain_perplexity:.2f}{gate}."
+        )
+
+
+class Tuned(NamedTuple):
+    tuning: Tuning
+    gate: Gate | None = None
+    surface: Surface | None = None
+
+    def mixer(
+        self, temperature: float | None = None, weight: float | None = None, plain: bool = False
+    ) -> Mixer:
+        """The gate, or the plain formula if that is asked for or any of its numbers is given."""
+        if self.gate and temperature is None and weight is None and not plain:
+            return self.gate
+        return Plain(temperature or self.tuning.temperature, self.tuning.weight if weight is None else weight)
+
+
+def tune_on(
+    excerpts: list[Excerpt], scorer: Scorer, retriever: Retriever, digests: Sequence[str] = ()
+) -> Tuned:
+    """Fit the plain formula and the gate on most excerpts, and keep whichever is better on the rest."""
+    began = time.perf_counter()
+    examples = collect(excerpts + invented_excerpts(scorer), scorer, retriever, "Tuning")
+    searched = time.perf_counter()
+    real, spare = examples.excerpts < len(excerpts), examples.excerpts % 5 == 2
+    fitting = examples.select(real & ~spare)
+    held_out = examples.select(real & spare) if (real & spare).any() else fitting
+    surface = sweep(fitting)
+    plain, gate = surface.best(), None
+    plain_perplexity, gate_perplexity = perplexity(held_out, plain), None
+    if len(fitting.base) >= FEWEST_GATE_TOKENS and held_out is not fitting:
+        gate = fit_gate(join([fitting, examples.select(~real)]), plain)
+        gate_perplexity = perplexity(held_out, gate)
+    better = gate_perplexity is not None and gate_perplexity < plain_perplexity
+    tuning = Tuning(
+        source="corpus" if digests else "own text",
+        temperature=plain.temperature,
+        weight=plain.weight,
+        gate=better,
+        tokens=int(real.sum()),
+        base_perplexity=perplexity(held_out),
+        plain_perplexity=plain_perplexity,
+        gate_perplexity=gate_perplexity,
+        search_seconds=searched - began,
+        fit_seconds=time.perf_counter() - searched,
+        digests=tuple(digests),
+    )
+    return Tuned(tuning, gate if better else None, surface)
+
+
+def tunable_text(searcher: Searcher) -> StoredText | None:
+    """The store's text, if it has enough to tune on."""
+    text = StoredText(searcher.table) if isinstance(searcher.table, Store) else None
+    return text if text and sum(map(len, text.ranges.values())) >= FEWEST_ROWS else None
+
+
+def tune_on_own_text(scorer: Scorer, retriever: Retriever) -> Tuned:
+    text = tunable_text(retriever.searcher)
+    return tune_on(own_excerpts(text), scorer, retriever) if text else from_distances(retriever.searcher)
+
+
+def from_distances(searcher: Searcher) -> Tuned:
+    """With nothing to fit on, the temperature still follows the scale of the keys."""
+    table = searcher.table
+    rows = np.unique(np.linspace(0, table.rows - 1, 256).astype(np.int64))
+    found = searcher.search(table.take(rows), 33)
+    # Each row finds itself first, which no real query would.
+    others = Neighbours(*(part[:, min(1, table.rows - 1) :] for part in found))
+    return Tuned(Tuning(source="distances", temperature=natural_temperature(others), weight=DEFAULT_WEIGHT))
+
+
+def _place(searcher: Searcher) -> tuple[Folder, str, str]:
+    """The folder, what all current tunings' names start with, and the name for this way of searching."""
+    current = f"tuning-{xxhash.xxh3_64_hexdigest(searcher.identity.encode())}"
+    search = searcher.describe()
+    name = f"{current}-{search['mode']}-k{searcher.options.k}-p{search['nprobe'] or 0}"
+    return searcher.table.indexes / searcher.options.index, current, name
+
+
+def save_tuning(searcher: Searcher, tuned: Tuned) -> None:
+    folder, current, name = _place(searcher)
+    if tuned.gate:
+        folder.write(f"{name}.safetensors", safetensors.torch.save(tuned.gate.state_dict()))
+    records.save(folder, f"{name}.json", tuned.tuning)
+    for old in folder.sizes():
+        if old.startswith("tuning-") and not old.startswith(current):
+            folder.remove(old)
+
+
+def load_tuning(searcher: Searcher) -> Tuned | None:
+    """The tuning for this very index, k and way of searching."""
+    folder, _, name = _place(searcher)
+    tuning = records.load(folder, f"{name}.json", Tuning)
+    if tuning is None or not tuning.gate:
+        return tuning and Tuned(tuning)
+    with torch.random.fork_rng([]):  # its random start must not move the caller's sampling
+        gate = Gate()
+    try:
+        gate.load_state_dict(safetensors.torch.load(folder.read(f"{name}.safetensors")))
+    except (FileNotFoundError, RuntimeError, safetensors.SafetensorError) as error:
+        raise UserError(f"{folder}/{name}.safetensors is damaged. Run `knn-lm tune` to redo it.") from error
+    return Tuned(tuning, gate.requires_grad_(False))
