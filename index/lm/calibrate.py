@@ -70,10 +70,10 @@ def _merged(excerpts: list[Excerpt]) -> tuple[Span, np.ndarray | None, np.ndarra
     spans = [excerpt.span for excerpt in excerpts]
     offsets = np.cumsum([0, *(len(span.tokens) for span in spans)])
     positions = [span.positions + offset for span, offset in zip(spans, offsets, strict=False)]
-    hidden = [excerpt.hidden for excerpt in excerpts if excerpt.hidden is not None]
+    hidden = [np.zeros((len(span.positions), 2), int) if own is None else own for span, own in excerpts]
     return (
         Span(np.concatenate([span.tokens for span in spans]), np.concatenate(positions)),
-        np.concatenate(hidden) if hidden else None,
+        np.concatenate(hidden) if any(map(np.any, hidden)) else None,
         np.repeat(np.arange(len(spans)), list(map(len, positions))),
     )
 
