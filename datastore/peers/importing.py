@@ -91,7 +91,7 @@ def copy_rows(
             writer.begin(shard_name(0, number))
             for rows in shard:
                 _check_rows(peer.name, rows, vocabulary_size)
-                blank += np.count_nonzero(~rows.keys[rows.values == 0].any(axis=1))
+                blank += int(np.count_nonzero(~rows.keys[rows.values == 0].any(axis=1)))
                 writer.write(functools.partial(_columns, rows))
                 bar.update(len(rows.values))
             writer.end()

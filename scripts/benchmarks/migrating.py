@@ -46,8 +46,9 @@ def run(options: Options) -> dict[str, Any]:
             return round(megabytes / (time.perf_counter() - started))
 
         baselines = {"xxh3": rate(checksum, keys), "sha256": rate(sha256, keys)}
-        baselines["durable_copy"] = rate(durable_copy, keys, root / "copy")
-        (root / "copy").unlink()
+        for _ in range(2):  # the first copy pays for growing the page cache
+            baselines["durable_copy"] = rate(durable_copy, keys, root / "copy")
+            (root / "copy").unlink()
         rates = {}
         for given, wanted in (("knn-transformers", "memory-decoder"), ("memory-decoder", "knn-transformers")):
             rates[f"import {given}"] = rate(import_rows, root / given, root / "store")
