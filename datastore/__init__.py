@@ -2,13 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from datastore.config import BuildOptions, InspectOptions, VerifyOptions
+from datastore.config import BuildOptions, InspectOptions, KeyOptions, VerifyOptions
 from datastore.errors import UserError
 from datastore.lazy import lazy_names
+from datastore.peers.config import ExportOptions, ImportOptions
 
 if TYPE_CHECKING:
     from datastore.build import build_datastore
     from datastore.inspection import inspect_store, verify_store
+    from datastore.peers.exporting import export_store
+    from datastore.peers.importing import import_store
     from datastore.reader import Store
     from datastore.saver import Saver
 else:
@@ -17,6 +20,8 @@ else:
         {
             "build": ["build_datastore"],
             "inspection": ["inspect_store", "verify_store"],
+            "peers.exporting": ["export_store"],
+            "peers.importing": ["import_store"],
             "reader": ["Store"],
             "saver": ["Saver"],
         },
@@ -24,12 +29,17 @@ else:
 
 __all__ = [
     "BuildOptions",
+    "ExportOptions",
+    "ImportOptions",
     "InspectOptions",
+    "KeyOptions",
     "Saver",
     "Store",
     "UserError",
     "VerifyOptions",
     "build_datastore",
+    "export_store",
+    "import_store",
     "inspect_store",
     "verify_store",
 ]

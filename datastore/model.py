@@ -1,5 +1,6 @@
 """Load a model and its tokenizer safely, and say which weights they are."""
 
+import inspect
 import os
 import tempfile
 from collections.abc import Iterator
@@ -34,6 +35,13 @@ class LoadedModel:
     tokenizer: Any
     fingerprint: Fingerprint
 
+    @classmethod
+    def named(cls, name: str, model: Any, tokenizer: Any) -> "LoadedModel":
+        """A folder is named by its full path, so that a store finds its model from anywhere."""
+        return cls(
+            str(Path(name).resolve()) if Path(name).exists() else name, model, tokenizer, fingerprint(model)
+        )
+
     @property
     def vocabulary_size(self) -> int:
         return int(self.model.get_input_embeddings().weight.shape[0])
@@ -42,7 +50,6 @@ class LoadedModel:
 def load_model(location: Location, options: LoadOptions, device: torch.device) -> LoadedModel:
     """Our own copy of a model, ready for inference on `device`."""
     name = os.fspath(location)
-    name = str(Path(name).resolve()) if Path(name).exists() else name
     with _explained(name):
         adapter = transformers.utils.find_adapter_config_file(name)
         base = _adapter_base(name) if adapter else name
@@ -56,7 +63,7 @@ def load_model(location: Location, options: LoadOptions, device: torch.device) -
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer files. Save its tokenizer into the same folder.")
     model.eval().requires_grad_(False)
-    loaded = LoadedModel(name, model, tokenizer, fingerprint(model))
+    loaded = LoadedModel.named(name, model, tokenizer)
     use_fast_layers(model)
     if device.type == "cpu":
         reuse_freed_memory()
@@ -134,6 +141,22 @@ def _add_adapter(model: Any, name: str, options: LoadOptions) -> Any:
 def unwrap(model: Any) -> Any:
     """The transformers model inside DistributedDataParallel, torch.compile or PEFT."""
     return next(module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
+
+
+def require_eval_mode(model: Any) -> None:
+    if model.training:
+        raise UserError(
+            "The model is in training mode, where dropout changes its keys. Call model.eval() first."
+        )
+
+
+def call_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a forward pass, all by name."""
+    return (
+        dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+        if args
+        else kwargs
+    )
 
 
 def fingerprint(model: Any) -> Fingerprint:

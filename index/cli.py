@@ -15,8 +15,11 @@ COMMANDS: dict[str, tuple[type, Callable[[], Any]]] = {
     "tune": (index.TuneOptions, lambda: index.tune),
     "generate": (index.GenerateOptions, lambda: index.generate),
     "targets": (index.TargetsOptions, lambda: index.write_targets),
+    "import": (datastore.ImportOptions, lambda: datastore.import_store),
+    "export": (datastore.ExportOptions, lambda: datastore.export_store),
     "inspect": (datastore.InspectOptions, lambda: datastore.inspect_store),
     "verify": (datastore.VerifyOptions, lambda: datastore.verify_store),
+    "serve": (index.ServeOptions, lambda: index.serve),
 }
 
 

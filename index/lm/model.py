@@ -1,7 +1,6 @@
 """Make a transformers model a kNN-LM, for its own forward and generate."""
 
 import functools
-import inspect
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +11,7 @@ from datastore.config import Location
 from datastore.errors import UserError
 from datastore.hook import KeyHook
 from datastore.keys import decoder_inputs
-from datastore.model import fingerprint, unwrap
+from datastore.model import call_arguments, fingerprint, require_eval_mode, unwrap
 from datastore.reader import Store
 from index.lm.augmented import Augmented
 from index.lm.config import MixOptions
@@ -36,17 +35,13 @@ class KnnLM:
             return
         opened, inner, options = Store(store), unwrap(model), options or MixOptions()
         opened.settings.check_model(inner.name_or_path or type(inner).__name__, fingerprint(inner))
-        if inner.training:
-            raise UserError(
-                "The model is in training mode, where dropout changes its keys. Call model.eval()."
-            )
+        require_eval_mode(inner)
         self.augmented = Augmented(inner, Searcher(opened, options, inner.device), options)
 
     def __enter__(self) -> Any:
         model = self.augmented.model
         if hasattr(model, "_knn_lm"):
             raise UserError("This model is already inside a KnnLM block. Leave that one first.")
-        self._parameters = list(inspect.signature(model.forward).parameters)
         self._read: Tensor | None = None
         self._whole: Tensor | None = None
         self._cleanup = cleanup = ExitStack()
@@ -75,7 +70,7 @@ class KnnLM:
     def _replace_logits(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> Any:
         if isinstance(outputs, tuple):
             raise UserError("KnnLM needs the model's named outputs. Leave out return_dict=False.")
-        given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        given = call_arguments(model, args, kwargs)
         batch, length, _ = outputs.logits.shape
         keys = self._hook.take(batch)
         kept = given.get("logits_to_keep")
