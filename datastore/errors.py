@@ -1,7 +1,7 @@
 """The one exception that is the user's to fix."""
 
 
-class UserError(ValueError):
+class UserError(Exception):
     """Bad input or a bad environment. The message gives the cause, then the remedy."""
 
 

@@ -1,5 +1,6 @@
 """Search once for tokens whose answers are known, and keep what is needed to fit the mixing."""
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ CORPUS_TOKENS = 32768
 EXCERPT_ROWS = 256
 # Rows hidden on each side of a query, beyond its document: text that near is often on the same subject.
 HIDDEN_ROWS = 16384
-INVENTED_TEXTS, INVENTED_LENGTH = 32, 48
+INVENTED_TEXTS, INVENTED_LENGTH = 32, 64
 
 
 class Examples(NamedTuple):
@@ -28,11 +29,13 @@ class Examples(NamedTuple):
     """(n,) the tokens that came next."""
     base: Tensor
     """(n,) the model's log-probability of each."""
+    bands: Tensor
+    """(n,) the band of rarity of each. That depends on the excerpt, so `evidence.bands` is not for these."""
     excerpts: Tensor
     """(n,) the number of the excerpt that each came from."""
 
     def select(self, rows: slice | Tensor) -> "Examples":
-        return Examples(self.evidence.select(rows), self.values[rows], self.base[rows], self.excerpts[rows])
+        return Examples(self.evidence.select(rows), *(column[rows] for column in self[1:]))  # type: ignore[call-overload]
 
 
 class Excerpt(NamedTuple):
@@ -43,39 +46,36 @@ class Excerpt(NamedTuple):
 
 def join(parts: list[Examples]) -> Examples:
     evidence, *rest = zip(*parts, strict=True)
-    neighbours, *details = zip(*evidence, strict=True)
+    neighbours, *details, bands = zip(*evidence, strict=True)
     found = Neighbours(*map(torch.cat, zip(*neighbours, strict=True)))
-    return Examples(Evidence(found, *map(torch.cat, details)), *map(torch.cat, rest))
+    return Examples(Evidence._make([found, *map(torch.cat, details), bands[0]]), *map(torch.cat, rest))
 
 
-def collect(excerpts: list[Excerpt], scorer: Scorer, retriever: Retriever, label: str) -> Examples:
+def collect(excerpts: list[Excerpt], scorer: Scorer, retriever: Retriever) -> Examples:
     parts: list[Examples] = []
-    with progress(label, sum(len(excerpt.span.positions) for excerpt in excerpts), "tokens") as bar:
-        span, hidden, numbers = _merged(excerpts)
+    edges = np.cumsum([0, *(len(excerpt.span.positions) for excerpt in excerpts)])
 
-        def keep(batch: Predictions) -> None:
-            ranges = None if hidden is None else scorer.extractor.send(hidden[batch.rows])
-            evidence = retriever.evidence(batch.keys, batch.log_probs, batch.history, hidden=ranges)
-            parts.append(
-                Examples(evidence, batch.values, batch.base, scorer.extractor.send(numbers[batch.rows]))
-            )
-            bar.update(len(batch.rows))
+    def keep(batch: Predictions) -> None:
+        numbers = np.searchsorted(edges, batch.rows, side="right") - 1
+        runs = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
+        for rows in itertools.starmap(slice, itertools.pairwise(runs)):
+            number, hidden = numbers[rows.start], excerpts[numbers[rows.start]].hidden
+            ranges = None if hidden is None else scorer.extractor.send(hidden[batch.rows[rows] - edges[number]])
+            evidence = retriever.evidence(batch.keys[rows], batch.log_probs[rows], batch.history[rows], hidden=ranges)
+            values = batch.values[rows]
+            parts.append(Examples(evidence, values, batch.base[rows], evidence.bands[values], torch.full_like(values, number)))
+        bar.update(len(batch.rows))
 
-        scorer.score(span, keep)
+    with progress("Tuning", int(edges[-1]), "tokens") as bar:
+        scorer.score(_merged([excerpt.span for excerpt in excerpts]), keep)
     return join(parts)
 
 
-def _merged(excerpts: list[Excerpt]) -> tuple[Span, np.ndarray | None, np.ndarray]:
-    """One span of all the excerpts, so that short ones share batches, and each row's hidden range and number."""
-    spans = [excerpt.span for excerpt in excerpts]
+def _merged(spans: list[Span]) -> Span:
+    """One span of all, so that short ones share batches."""
     offsets = np.cumsum([0, *(len(span.tokens) for span in spans)])
     positions = [span.positions + offset for span, offset in zip(spans, offsets, strict=False)]
-    hidden = [np.zeros((len(span.positions), 2), int) if own is None else own for span, own in excerpts]
-    return (
-        Span(np.concatenate([span.tokens for span in spans]), np.concatenate(positions)),
-        np.concatenate(hidden) if any(map(np.any, hidden)) else None,
-        np.repeat(np.arange(len(spans)), list(map(len, positions))),
-    )
+    return Span(np.concatenate([span.tokens for span in spans]), np.concatenate(positions))
 
 
 def corpus_excerpts(span: Span) -> list[Excerpt]:
@@ -121,13 +121,12 @@ def invented_excerpts(scorer: Scorer) -> list[Excerpt]:
     if windowing.encoder_decoder or start is None:
         return []
     device = scorer.extractor.device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(0)
-        prompts = torch.full((INVENTED_TEXTS, 1), start, device=device)
-        texts = model.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            generation_config=type(model.generation_config)(do_sample=True, top_k=0, pad_token_id=start),
-            max_new_tokens=min(INVENTED_LENGTH, windowing.context - 1),
-        )
+    random = torch.Generator(device).manual_seed(0)
+    texts, cache = torch.full((INVENTED_TEXTS, 1), start, device=device), None
+    for _ in range(min(INVENTED_LENGTH, windowing.context - 1)):
+        outputs = model(texts[:, -1:] if cache else texts, past_key_values=cache, use_cache=True)
+        totals, cache = outputs.logits[:, -1].to(device).float().softmax(1).cumsum(1), outputs.get("past_key_values")
+        # Quicker than multinomial, which draws a number for every token of the vocabulary.
+        drawn = torch.rand(len(texts), 1, generator=random, device=device) * totals[:, -1:]
+        texts = torch.cat([texts, torch.searchsorted(totals, drawn)], 1)
     return [Excerpt(Span.of(text_tokens(ids, windowing))) for ids in texts.cpu().numpy()]

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from index.lm.calibrate import Examples
 from index.lm.gate import Gate, Inputs, gate_inputs
-from index.lm.mix import Mixer, Plain, gaps, interpolate, natural_temperature
+from index.lm.mix import Plain, gaps, interpolate, natural_temperature, share_of
 
-STEPS, STEP_TOKENS = 250, 192
+EPOCHS, STEP_TOKENS, MOST_STEPS = 4, 128, 800
 WEIGHTS = torch.tensor([0.005, 0.01, *(step / 50 for step in range(1, 50))])
 # Work on this many queries at a time, whose neighbours fit in a CPU's cache.
 CHUNK = 256
@@ -45,31 +45,42 @@ def sweep(examples: Examples) -> Surface:
 
 
 def fit_gate(examples: Examples, start: Plain) -> Gate:
-    chunks = [gate_inputs(chunk.evidence, start.temperature) for chunk in _chunks(examples)]
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
+    inputs = _inputs(examples, start.temperature)
+    steps = min(MOST_STEPS, 100 + EPOCHS * len(examples.base) // STEP_TOKENS)
+    with torch.enable_grad(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        traits, features = map(torch.cat, zip(*chunks, strict=True))
-        found = examples.evidence.neighbours
-        right = (found.values == examples.values[:, None]) & (found.ids >= 0)
-        gate = Gate(start, features).to(features.device)
-        optimiser = torch.optim.AdamW(gate.parameters(), weight_decay=0.1, fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.02, STEPS, pct_start=0.1)
-        for rows in torch.randint(len(right), (STEPS, STEP_TOKENS)).to(features.device):
-            weight, shares = gate.decide(Inputs(traits[rows], features[rows]))
-            retrieved = (shares * right[rows]).sum(1) + 1e-30  # the gradient of log 0 is not finite
+        gate = Gate().to(examples.base.device)
+        gate.start_from(start, inputs)
+        optimiser = torch.optim.AdamW(gate.parameters(), weight_decay=0.05, fused=True)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.02, steps, pct_start=0.1)
+        for rows in torch.randint(len(examples.base), (steps, STEP_TOKENS)).to(examples.base.device):
             optimiser.zero_grad()
-            interpolate(examples.base[rows], retrieved, weight).mean().neg().backward()
+            _gate_log_probs(gate, inputs, examples, rows).mean().neg().backward()
             optimiser.step()
             schedule.step()
     return gate.requires_grad_(False)
 
 
-def perplexity(examples: Examples, mixer: Mixer | None = None) -> float:
+def _inputs(examples: Examples, temperature: float) -> Inputs:
+    chunks = [gate_inputs(chunk.evidence, temperature)[0] for chunk in _chunks(examples)]
+    return Inputs(*map(torch.cat, zip(*chunks, strict=True)))
+
+
+def _gate_log_probs(gate: Gate, inputs: Inputs, examples: Examples, rows: slice | Tensor) -> Tensor:
+    weight, shares, tilts = gate.decide(Inputs(*(part[rows] for part in inputs)))
+    base = examples.base[rows] + tilts.gather(1, examples.bands[rows, None])[:, 0]
+    retrieved = share_of(shares, inputs.values[rows], examples.values[rows])
+    return interpolate(base, retrieved + 1e-20, weight.clamp(min=1e-10))  # log 0 has no finite gradient
+
+
+def perplexity(examples: Examples, mixer: Plain | Gate | None = None) -> float:
     """Under a mixer, or of the model alone."""
-    log_probs = [
-        mixer(c.evidence).of_tokens(c.base, c.values) if mixer else c.base for c in _chunks(examples)
-    ]
-    return float(torch.cat(log_probs).double().mean().neg().exp())
+    log_probs = examples.base
+    if isinstance(mixer, Gate):
+        log_probs = _gate_log_probs(mixer, _inputs(examples, float(mixer.temperature)), examples, slice(None))
+    elif mixer:
+        log_probs = mixer(examples.evidence).of_tokens(examples.base, examples.values)
+    return float(log_probs.double().mean().neg().exp())
 
 
 def _chunks(examples: Examples) -> list[Examples]:

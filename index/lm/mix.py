@@ -19,13 +19,22 @@ class Mixture(NamedTuple):
     """(n, k), each row summing to 1, or to 0 without neighbours."""
     values: Tensor
     """(n, k) int64."""
+    tilts: Tensor | None = None
+    """(n, BANDS): added to the model's log-probabilities in each band of rarity. They still sum to 1."""
+    bands: Tensor | None = None
+    """(vocabulary,)."""
 
     def of_tokens(self, base: Tensor, tokens: Tensor) -> Tensor:
         """(n,) log-probabilities of (n,) tokens, whose log-probabilities under the model are `base`."""
+        if self.tilts is not None and self.bands is not None:
+            base = base + self.tilts.gather(1, self.bands[tokens, None])[:, 0]
         return interpolate(base, share_of(self.shares, self.values, tokens), self.weight)
 
     def of_vocabulary(self, log_probs: Tensor) -> Tensor:
-        """(n, vocabulary) log-probabilities, from the model's. Only the neighbours' values need more than a shift."""
+        """(n, vocabulary) log-probabilities, from the model's."""
+        if self.tilts is not None and self.bands is not None:
+            log_probs = log_probs + self.tilts.gather(1, self.bands.expand_as(log_probs))
+        # Only the neighbours' values need more than a shift.
         totals = torch.zeros_like(log_probs).scatter_add_(1, self.values, self.shares).gather(1, self.values)
         mixed = interpolate(log_probs.gather(1, self.values), totals, self.weight[:, None])
         return (log_probs + torch.log1p(-self.weight[:, None])).scatter_(1, self.values, mixed)

@@ -79,7 +79,7 @@ def tune_on(
 ) -> Tuned:
     """Fit the plain formula and the gate on most excerpts, and keep whichever is better on the rest."""
     began = time.perf_counter()
-    examples = collect(excerpts + invented_excerpts(scorer), scorer, retriever, "Tuning")
+    examples = collect(excerpts + invented_excerpts(scorer), scorer, retriever)
     searched = time.perf_counter()
     real, spare = examples.excerpts < len(excerpts), examples.excerpts % 5 == 2
     fitting = examples.select(real & ~spare)
