@@ -15,9 +15,10 @@ from index.lm.evidence import Evidence, Retriever
 from index.lm.scoring import Predictions, Scorer
 from index.search import Neighbours
 
-OWN_TOKENS = 12288
-CORPUS_TOKENS = 32768
-EXCERPT_ROWS = 256
+# Tuning reads an eighth of the store's own text, within these bounds.
+FEWEST_OWN_TOKENS, MOST_OWN_TOKENS = 6144, 24576
+CORPUS_TOKENS = 49152
+EXCERPT_ROWS, OWN_EXCERPTS = 512, 48
 # Rows hidden on each side of a query, beyond its document: text that near is often on the same subject.
 HIDDEN_ROWS = 16384
 INVENTED_TEXTS, INVENTED_LENGTH = 32, 64
@@ -88,9 +89,12 @@ def corpus_excerpts(span: Span) -> list[Excerpt]:
 def own_excerpts(text: StoredText) -> list[Excerpt]:
     """Pieces spread evenly over the store's text, each hiding the rows that would give its answers away."""
     excerpts, total = {}, sum(map(len, text.ranges.values()))
+    tokens = min(max(total // 8, FEWEST_OWN_TOKENS), MOST_OWN_TOKENS)
+    # A window's context costs the same for few rows as for many, so an excerpt is no shorter than the stride.
+    length = min(max(tokens // OWN_EXCERPTS, text.store.settings.windowing.stride), EXCERPT_ROWS)
     for rows in text.ranges.values():
-        for offset in _spread(len(rows), round(OWN_TOKENS / EXCERPT_ROWS * len(rows) / total)):
-            first, span = text.span(rows[offset], EXCERPT_ROWS)
+        for offset in _spread(len(rows), round(tokens / length * len(rows) / total)):
+            first, span = text.span(rows[offset], length)
             excerpts[first] = Excerpt(span, _hidden_ranges(text, range(first, first + len(span.positions))))
     return list(excerpts.values())
 

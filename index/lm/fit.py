@@ -9,7 +9,8 @@ from index.lm.calibrate import Examples
 from index.lm.gate import Gate, Inputs, gate_inputs
 from index.lm.mix import Plain, gaps, interpolate, natural_temperature, share_of
 
-EPOCHS, STEP_TOKENS, MOST_STEPS = 4, 128, 800
+EPOCHS, MOST_STEPS = 3, 1000
+STEP_TOKENS, FOREIGN_TOKENS = 128, 16
 WEIGHTS = torch.tensor([0.005, 0.01, *(step / 50 for step in range(1, 50))])
 # Work on this many queries at a time, whose neighbours fit in a CPU's cache.
 CHUNK = 256
@@ -44,32 +45,43 @@ def sweep(examples: Examples) -> Surface:
     return Surface(temperatures, WEIGHTS, (totals / -len(examples.base)).exp().cpu())
 
 
-def fit_gate(examples: Examples, start: Plain) -> Gate:
-    inputs = _inputs(examples, start.temperature)
-    steps = min(MOST_STEPS, 100 + EPOCHS * len(examples.base) // STEP_TOKENS)
+def fit_gate(examples: Examples, foreign: Examples, start: Plain) -> Gate:
+    """Learn to predict the examples, and to leave the model alone on foreign text."""
+    own, device = len(examples.base), examples.base.device
+    inputs = _inputs([examples, foreign], start.temperature)
+    steps = min(MOST_STEPS, 100 + EPOCHS * own // STEP_TOKENS)
     with torch.enable_grad(), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        gate = Gate().to(examples.base.device)
+        batches = torch.randint(own, (steps, STEP_TOKENS))
+        if len(foreign.base):
+            batches = torch.cat([batches, own + torch.randint(len(foreign.base), (steps, FOREIGN_TOKENS))], 1)
+        gate = Gate().to(device)
         gate.start_from(start, inputs)
         optimiser = torch.optim.AdamW(gate.parameters(), weight_decay=0.05, fused=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.02, steps, pct_start=0.1)
-        for rows in torch.randint(len(examples.base), (steps, STEP_TOKENS)).to(examples.base.device):
+        for rows in batches.to(device):
+            batch = Inputs(*(part.index_select(0, rows) for part in inputs))
+            weight, _, tilts = decision = gate.decide(batch)
+            likelihood = _log_probs(decision, batch, examples, rows[:STEP_TOKENS])
+            # What the gate would cost, at most, if the model were right.
+            meddling = -torch.log1p(-weight) - (batch.masses.exp() * tilts).sum(1)
             optimiser.zero_grad()
-            _gate_log_probs(gate, inputs, examples, rows).mean().neg().backward()
+            ((meddling[STEP_TOKENS:].sum() - likelihood.sum()) / STEP_TOKENS).backward()
             optimiser.step()
             schedule.step()
     return gate.requires_grad_(False)
 
 
-def _inputs(examples: Examples, temperature: float) -> Inputs:
-    chunks = [gate_inputs(chunk.evidence, temperature)[0] for chunk in _chunks(examples)]
+def _inputs(groups: list[Examples], temperature: float) -> Inputs:
+    chunks = [gate_inputs(chunk.evidence, temperature)[0] for group in groups for chunk in _chunks(group)]
     return Inputs(*map(torch.cat, zip(*chunks, strict=True)))
 
 
-def _gate_log_probs(gate: Gate, inputs: Inputs, examples: Examples, rows: slice | Tensor) -> Tensor:
-    weight, shares, tilts = gate.decide(Inputs(*(part[rows] for part in inputs)))
+def _log_probs(decision: tuple[Tensor, ...], inputs: Inputs, examples: Examples, rows: Tensor) -> Tensor:
+    """Of some examples' values. The gate's decision and inputs begin with those examples."""
+    weight, shares, tilts, values = (part[: len(rows)] for part in (*decision, inputs.values))
     base = examples.base[rows] + tilts.gather(1, examples.bands[rows, None])[:, 0]
-    retrieved = share_of(shares, inputs.values[rows], examples.values[rows])
+    retrieved = share_of(shares, values, examples.values[rows])
     return interpolate(base, retrieved + 1e-20, weight.clamp(min=1e-10))  # log 0 has no finite gradient
 
 
@@ -77,7 +89,8 @@ def perplexity(examples: Examples, mixer: Plain | Gate | None = None) -> float:
     """Under a mixer, or of the model alone."""
     log_probs = examples.base
     if isinstance(mixer, Gate):
-        log_probs = _gate_log_probs(mixer, _inputs(examples, float(mixer.temperature)), examples, slice(None))
+        inputs, rows = _inputs([examples], float(mixer.temperature)), torch.arange(len(log_probs))
+        log_probs = _log_probs(mixer.decide(inputs), inputs, examples, rows)
     elif mixer:
         log_probs = mixer(examples.evidence).of_tokens(examples.base, examples.values)
     return float(log_probs.double().mean().neg().exp())

@@ -15,7 +15,7 @@ from datastore.errors import UserError
 from datastore.reader import Store
 from datastore.storage import Folder
 from datastore.text import StoredText
-from index.lm.calibrate import Excerpt, collect, invented_excerpts, join, own_excerpts
+from index.lm.calibrate import Excerpt, collect, invented_excerpts, own_excerpts
 from index.lm.evidence import Retriever
 from index.lm.fit import Surface, fit_gate, perplexity, sweep
 from index.lm.gate import Gate
@@ -88,7 +88,7 @@ def tune_on(
     plain, gate = surface.best(), None
     plain_perplexity, gate_perplexity = perplexity(held_out, plain), None
     if len(fitting.base) >= FEWEST_GATE_TOKENS and held_out is not fitting:
-        gate = fit_gate(join([fitting, examples.select(~real)]), plain)
+        gate = fit_gate(fitting, examples.select(~real), plain)
         gate_perplexity = perplexity(held_out, gate)
     better = gate_perplexity is not None and gate_perplexity < plain_perplexity
     tuning = Tuning(
