@@ -12,6 +12,7 @@ from index.lm.config import (
     TargetsOptions,
     TuneOptions,
 )
+from index.service.config import ServeOptions
 
 if TYPE_CHECKING:
     from index.calibrated import build_index
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from index.lm.targets import write_targets
     from index.lm.tune import tune
     from index.search import Searcher
+    from index.service.serve import serve
 else:
     __getattr__ = lazy_names(
         __name__,
@@ -32,6 +34,7 @@ else:
             "lm.targets": ["write_targets"],
             "lm.tune": ["tune"],
             "search": ["Searcher"],
+            "service.serve": ["serve"],
         },
     )
 
@@ -43,11 +46,13 @@ __all__ = [
     "MixOptions",
     "SearchOptions",
     "Searcher",
+    "ServeOptions",
     "TargetsOptions",
     "TuneOptions",
     "build_index",
     "evaluate",
     "generate",
+    "serve",
     "tune",
     "write_targets",
 ]
