@@ -1,7 +1,7 @@
 """From a completion or chat request to the choices that the worker generates."""
 
 from collections.abc import Generator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,15 +57,15 @@ def complete(
 
 def _prompts(request: CompletionRequest, served: Served) -> list[list[int]]:
     given = request.prompt
-    several = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+    several: list[Any] = (
+        given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+    )
     if len(several) * request.n > MOST_CHOICES:
         raise Refusal(413, f"The request asks for more than {MOST_CHOICES} choices. Send it in parts.")
     if request.echo and served.settings.windowing.encoder_decoder:
         raise UserError("An encoder-decoder does not predict its prompt. Leave out echo, or use /v1/score.")
     prompts = [
-        require_known(one, served, "prompt")
-        if isinstance(one, list)
-        else encode_prompt(served.loaded, str(one))  # type: ignore[arg-type]
+        encode_prompt(served.loaded, one) if isinstance(one, str) else require_known(one, served, "prompt")
         for one in several
     ]
     if not all(prompts):

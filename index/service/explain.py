@@ -1,5 +1,7 @@
 """/v1/score and /v1/neighbors: text is read through the store's own windows, as eval reads it."""
 
+import math
+import statistics
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
@@ -182,4 +184,4 @@ def _perplexity(log_probs: Sequence[float]) -> float | None:
     """None if there are no tokens, or one is impossible."""
     if not log_probs or min(log_probs) <= IMPOSSIBLE:
         return None
-    return float(np.exp(min(-np.mean(log_probs), 700)))
+    return math.exp(min(-statistics.fmean(log_probs), 700))

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import datastore
 import index
-from datastore.config import BuildOptions
+from datastore.config import BuildOptions, LoadOptions
 from datastore.errors import UserError
 from index.config import SearchOptions
 from index.service.config import ServeOptions
@@ -43,12 +43,11 @@ def shared_options(options: object, kind: type) -> dict[str, Any]:
 
 
 def _do(build: BuildOptions, server: ServeOptions) -> None:
-    from datastore.config import LoadOptions
     from datastore.reader import Store
     from index.record import load_record
 
     datastore.build_datastore(build)
-    loading = shared_options(server, LoadOptions) | {"store": build.out, "model": build.model}
+    loading: dict[str, Any] = shared_options(server, LoadOptions) | {"store": build.out, "model": build.model}
     search = shared_options(server, SearchOptions)
     # build-index tunes for the default way of searching. A server that searches otherwise needs its own.
     usual = SearchOptions(**search) == SearchOptions(index=server.index)

@@ -131,12 +131,14 @@ class Jobs:
         """Whether the job's process finished, rather than being cancelled or stopped."""
         server = self._stores.options
         given: dict[str, Any] = shared_options(server, LoadOptions) | job.options
+        if job.append:
+            given["dtype"] = "auto"  # the store's
         build = BuildOptions(
             corpus=tuple(str(self._path(job, "files") / name) for name in job.files),
             out=out,
             model=job.model,
             append=job.append,
-            **given | ({"dtype": "auto"} if job.append else {}),  # auto is the store's
+            **given,
         )
         survey = Survey(build)
         while not self._stopping:

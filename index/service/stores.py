@@ -1,6 +1,5 @@
 """The stores being served, and the one copy of each model that they share."""
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
@@ -73,7 +72,7 @@ class Stores:
             return
         if not self.root.fs.isdir(self.root.root):
             raise UserError(f"{self.root} is not a folder. Give a store, or a folder to keep stores in.")
-        for name in map(os.fspath, filter(None, [self.options.model, *self.options.allow_model])):
+        for name in map(str, filter(None, [self.options.model, *self.options.allow_model])):
             self.models[name] = self._loaded(name) or load_model(name, self.options, self.device)
         for name in self.root.sizes():
             if self.root.exists(f"{name}/{SETTINGS}"):
@@ -130,12 +129,9 @@ class Stores:
         return next(named, None)
 
     def _model_of(self, settings: Settings) -> LoadedModel:
-        given = self.models.get(os.fspath(self.options.model or ""))
-        if given and given.fingerprint.matches(settings.fingerprint):
-            return given
-        if loaded := self._loaded(settings.model):
-            settings.check_model(loaded.name, loaded.fingerprint)
-            return loaded
+        for loaded in (self._loaded(settings.model), self._loaded(str(self.options.model))):
+            if loaded and loaded.fingerprint.matches(settings.fingerprint):
+                return loaded
         options = self.options if self.is_single else replace(self.options, model=None)
         self.models[settings.model] = load_stored_model(settings, options, self.device)
         return self.models[settings.model]

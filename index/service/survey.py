@@ -5,7 +5,7 @@ from typing import Any
 
 from datastore import records
 from datastore.config import BuildOptions
-from datastore.corpus.sources import find_sources
+from datastore.corpus.sources import find_sources, locations
 from datastore.manifest import MANIFEST, Manifest, receipt_name
 from datastore.plan import Plan, corpus_folder, load_plans
 from datastore.storage import Folder
@@ -15,7 +15,8 @@ from datastore.tokenise import describe_origin
 class Survey:
     def __init__(self, build: BuildOptions) -> None:
         self._folder = Folder(build.out)
-        self._origin = describe_origin(find_sources(list(map(str, build.corpus)), build), build)  # type: ignore[union-attr]
+        with locations(build.corpus) as corpus:
+            self._origin = describe_origin(find_sources(corpus, build), build)
         self._plan: Plan | None = None
 
     def progress(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ export function rescore() {
 function show(request, { tokens, base_perplexity: base, knn_perplexity: knn }) {
   shown = { request, tokens };
   $("tokens").replaceChildren();
-  tokens.forEach((token, place) => $("tokens").append(tokenElement(token, place)));
+  tokens.forEach((token, place) => $("tokens").append(tokenElement(token, place), element("wbr")));
   $("tokens").hidden = $("legend").hidden = !tokens.length;
   const figure = (value) => element("b", {}, value === null ? "∞" : rounded(value));
   const summary = base ? ["Perplexity ", figure(base), " alone, ", figure(knn), " with the store"] : [];
@@ -51,7 +51,7 @@ function tokenElement(token, place) {
   if (token.base_log_prob === null) return element("span", {}, token.token);
   const span = element("span", { role: "option", tabIndex: -1, ariaSelected: "false" });
   span.append(token.token.replaceAll("\n", "↵\n"));
-  span.className = gain(token) >= 0 ? "helped" : gain(token) < -0.05 ? "hurt" : "";
+  span.className = gain(token) >= 0 ? "helped" : gain(token) > -Math.LN2 ? "hurt" : "hurt much";
   span.title = effect(token);
   span.dataset.place = place;
   span.style.setProperty("--depth", `${100 * Math.min(Math.abs(gain(token)) / DEEPEST, 1)}%`);
@@ -71,7 +71,7 @@ function choose(option) {
 function explain(token, { weight, candidates, neighbors }) {
   const isActual = (other) => other.token_id === token.token_id;
   $("verdict").replaceChildren(
-    element("code", {}, element("mark", {}, visible(token.token))),
+    element("code", {}, visible(token.token)),
     " is ",
     element("b", {}, effect(token)),
     ` with the store. The neighbours have ${percent(weight)} of the say here.`,
@@ -98,8 +98,9 @@ function passages(title, neighbors, kind) {
   const blocks = neighbors.slice(0, PASSAGES).map((one) => {
     const place = one.document ?? `Row ${one.row}, imported without its text`;
     const facts = `${place} · distance ${rounded(one.distance)} · share ${percent(one.share)}`;
-    const token = element("mark", {}, one.token.trim() ? one.token : visible(one.token));
-    const text = element("p", { dir: "auto" }, one.before ?? "", token, one.after ?? "");
+    const [, space, word] = one.token.match(/^( ?)(.*)$/s);
+    const token = element("mark", {}, word.trim() ? word : visible(one.token));
+    const text = element("p", { dir: "auto" }, (one.before ?? "") + space, token, one.after ?? "");
     return element("div", { className: `passage ${kind}` }, text, element("p", { className: "note" }, facts));
   });
   return blocks.length ? [element("h3", {}, title), ...blocks] : [];
@@ -115,8 +116,8 @@ $("tokens").addEventListener("click", ({ target }) => target.role === "option" &
 $("tokens").addEventListener("keydown", (event) => {
   const all = options();
   const at = all.indexOf(event.target);
-  const moves = { ArrowLeft: at - 1, ArrowUp: at - 1, ArrowRight: at + 1, ArrowDown: at + 1, Home: 0, End: all.length - 1 };
-  const next = all[{ ...moves, Enter: at, " ": at }[event.key]];
+  const arrows = { ArrowLeft: at - 1, ArrowUp: at - 1, ArrowRight: at + 1, ArrowDown: at + 1 };
+  const next = all[{ ...arrows, Home: 0, End: all.length - 1, Enter: at, " ": at }[event.key]];
   if (!next) return;
   event.preventDefault();
   choose(next);

@@ -1,0 +1,106 @@
+import shutil
+import time
+
+import psutil
+import pytest
+
+import datastore
+from datastore.reader import Store
+from tests.index.service.running import Server, wait_for
+from tests.models import sentences, tiny_tokenizer
+
+OPENING, ENDING = "The lamp of Vellmarsh burns", " juniper oil."
+FACT = OPENING + ENDING
+FACT_ROWS = len(tiny_tokenizer()(FACT).input_ids) - 1
+LARGE = " ".join(sentences(60_000))
+
+
+def recalled(server, store):
+    [choice] = server.post("completions", model=store, prompt=OPENING, max_tokens=8)["choices"]
+    return ENDING.startswith(choice["text"]) and [citation["document"] for citation in choice["citations"]]
+
+
+def test_appends_can_be_cancelled_and_go_live_with_no_failed_request(server):
+    rows, folder = server.rows()["growing"], server.store / "growing"
+    files = sorted(folder.glob("[csr]*/*"))
+    large = server.upload({"large.txt": LARGE}, store="growing")
+    waiting = server.upload({"waiting.txt": FACT}, store="never")
+    assert server.post(f"jobs/{waiting['id']}/cancel")["status"] == "cancelled"
+    wait_for(lambda: server.job(large)["rows_done"])
+    assert server.job(large)["stage"] == "keys"
+
+    assert server.post(f"jobs/{large['id']}/cancel")["status"] == "cancelled"
+    assert sorted(folder.glob("[csr]*/*")) == files and not (server.store / "never").exists()
+
+    job = server.upload({"../../fact.txt": FACT}, store="growing")
+    while server.job(job)["status"] != "done":
+        assert server.job(job)["error"] is None
+        assert server.post("neighbors", model="growing", text="the cat")["neighbors"]
+        time.sleep(0.05)
+    assert server.rows()["growing"] == rows + FACT_ROWS == rows + server.job(job)["rows"]
+    assert recalled(server, "growing") == ["fact.txt"]
+    assert "too late" in server.post(f"jobs/{job['id']}/cancel", 409)["error"]["message"]
+    assert not list(server.store.parent.rglob("fact.txt"))
+
+
+def test_a_bad_file_fails_its_job_and_leaves_no_store(server):
+    job = server.upload({"bad.jsonl": '{"body": "a cat"}'}, store="bad")
+    server.upload({"more.txt": FACT}, 409, store="bad")
+
+    job = server.ended(job)
+
+    assert job["status"] == "failed" and "bad.jsonl:1 has no field 'text'" in job["error"]
+    assert not (server.store / "bad").exists()
+
+
+@pytest.mark.parametrize(
+    ("form", "name", "status"),
+    [
+        ({"store": "../outside"}, "a.txt", 400),
+        ({"store": "memory://elsewhere"}, "a.txt", 400),
+        ({"store": ".jobs"}, "a.txt", 400),
+        ({"store": "notes"}, "a.txt", 409),
+        ({"store": "new", "model": "someone/model"}, "a.txt", 403),
+        ({"store": "new", "source_field": "a"}, "a.txt", 400),
+        ({"store": "new", "corpus": "elsewhere.txt"}, "a.txt", 400),
+        ({"store": "new"}, "..", 400),
+    ],
+)
+def test_uploads_name_no_path_or_model(server, form, name, status):
+    before = sorted(server.store.glob(".jobs/*"))
+    server.upload({name: FACT}, status, **form)
+    assert sorted(server.store.glob(".jobs/*")) == before
+
+
+def test_stores_of_one_model_share_it(server, tiny_model):
+    listing = server.http.get("/v1/models").json()
+    assert sum(model["base_model"] == tiny_model() for model in listing["data"]) >= 3
+    assert listing["new_store_models"].count(tiny_model()) == 1
+    server.upload({"a.txt": FACT}, 409, store="chat", model=tiny_model())
+
+
+def test_a_job_outlives_its_server(stores, tmp_path):
+    store = shutil.copytree(stores / "markup", tmp_path / "notes")
+    with Server(store, tmp_path / "first.log") as first:
+        rows = first.rows()
+        first.upload({"fact.txt": FACT}, 400, store="other")
+        job = first.upload({"fact.txt": FACT})
+        [child] = wait_for(psutil.Process(first.process.pid).children)
+        first.process.kill()
+        wait_for(lambda: has_ended(child))
+    # The worst moment to stop at: the rows are in the store, and not in its index.
+    uploaded = store / ".jobs" / job["id"] / "files" / "fact.txt"
+    datastore.build_datastore(datastore.BuildOptions(corpus=uploaded, out=store, append=True))
+
+    with Server(store, tmp_path / "second.log") as second:
+        assert second.rows() == rows and second.text(prompt="the cat")
+        assert second.ended(job)["status"] == "done"
+        assert second.rows()["notes"] == Store(store).rows == rows["notes"] + FACT_ROWS
+        assert recalled(second, "notes") == ["fact.txt"]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
