@@ -20,7 +20,8 @@ from datastore.storage import Folder
 SHARD_BYTES = 256 << 20
 BATCH_BYTES = 16 << 20
 QUEUED_BATCHES = 4
-QUEUED_UPLOADS = 2
+# One being written and one being published: this bounds the staging area, and what a crash can cost.
+OPEN_SHARDS = 2
 
 # Returns (rows, d) float16 keys and (rows,) int32 values. It runs in the writing thread, so that
 # waiting for a copy from the GPU does not hold up the next batch.
@@ -104,16 +105,20 @@ class ShardWriter:
         self.dimension = dimension
         self.shards: list[Shard] = []
         self._writes = _Lane(QUEUED_BATCHES)
-        self._uploads = _Lane(QUEUED_UPLOADS)
+        self._uploads = _Lane(OPEN_SHARDS)
         self._unpublished: deque[_OpenShard] = deque()
 
     def __enter__(self) -> "ShardWriter":
         return self
 
     def begin(self, name: str) -> None:
+        self._began = time.perf_counter()
+        if len(self._unpublished) >= OPEN_SHARDS:
+            self._writes.wait()
+            self._uploads.wait(leave=OPEN_SHARDS - 1)
+        self._waited = time.perf_counter() - self._began
         self._current = _OpenShard(self.folder, name, self.dimension)
         self._unpublished.append(self._current)
-        self._began, self._waited = time.perf_counter(), 0.0
 
     def write(self, rows: PendingRows) -> None:
         start = time.perf_counter()

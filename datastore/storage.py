@@ -134,18 +134,23 @@ class Folder:
                     file.unlink()
 
     def _upload(self, file: Path, path: str, replace: bool) -> None:
-        if self.fs.async_impl:  # an object store, where an upload is atomic and a rename is a copy
+        if not replace and self.fs.exists(path):
+            raise FileExistsError(path)
+        if self.fs.async_impl:
+            # An object store's upload is atomic. One that loses a race to create fails, and its retry ends above.
             self.fs.put_file(str(file), path, mode="overwrite" if replace else "create")
             return
         parent = self.fs._parent(path)
         partial = f"{parent}/{file.name}"
         self.fs.makedirs(parent, exist_ok=True)
         self.fs.put_file(str(file), partial)
-        if self.fs.exists(path):
-            self.fs.rm(path if replace else partial)
-            if not replace:
-                raise FileExistsError(path)
+        if not replace and self.fs.exists(path):
+            self.fs.rm(partial)
+            raise FileExistsError(path)
         self.fs.mv(partial, path)
+        if replace and self.fs.exists(partial):  # WebHDFS silently declines to rename over a file
+            self.fs.rm(path)
+            self.fs.mv(partial, path)
 
     def _call(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Run an operation, retrying a remote one through a short outage."""

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import signal
 import socket
 import sys
 import tempfile
@@ -26,6 +27,7 @@ def _main(argv, environment, logs, directory):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(directory)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a run in the background inherits it ignored
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT), descriptor)
     sys.argv = argv

@@ -61,10 +61,22 @@ def collect(excerpts: list[Excerpt], scorer: Scorer, retriever: Retriever) -> Ex
         runs = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
         for rows in itertools.starmap(slice, itertools.pairwise(runs)):
             number, hidden = numbers[rows.start], excerpts[numbers[rows.start]].hidden
-            ranges = None if hidden is None else scorer.extractor.send(hidden[batch.rows[rows] - edges[number]])
-            evidence = retriever.evidence(batch.keys[rows], batch.log_probs[rows], batch.history[rows], hidden=ranges)
+            ranges = (
+                None if hidden is None else scorer.extractor.send(hidden[batch.rows[rows] - edges[number]])
+            )
+            evidence = retriever.evidence(
+                batch.keys[rows], batch.log_probs[rows], batch.history[rows], hidden=ranges
+            )
             values = batch.values[rows]
-            parts.append(Examples(evidence, values, batch.base[rows], evidence.bands[values], torch.full_like(values, number)))
+            parts.append(
+                Examples(
+                    evidence,
+                    values,
+                    batch.base[rows],
+                    evidence.bands[values],
+                    torch.full_like(values, number),
+                )
+            )
         bar.update(len(batch.rows))
 
     with progress("Tuning", int(edges[-1]), "tokens") as bar:
@@ -128,8 +140,8 @@ def invented_excerpts(scorer: Scorer) -> list[Excerpt]:
     random = torch.Generator(device).manual_seed(0)
     texts, cache = torch.full((INVENTED_TEXTS, 1), start, device=device), None
     for _ in range(min(INVENTED_LENGTH, windowing.context - 1)):
-        outputs = model(texts[:, -1:] if cache else texts, past_key_values=cache, use_cache=True)
-        totals, cache = outputs.logits[:, -1].to(device).float().softmax(1).cumsum(1), outputs.get("past_key_values")
+        outputs = model(texts[:, -1:] if cache else texts, cache=cache, use_cache=True)
+        totals, cache = outputs.logits[:, -1].to(device).float().softmax(1).cumsum(1), outputs.get("cache")
         # Quicker than multinomial, which draws a number for every token of the vocabulary.
         drawn = torch.rand(len(texts), 1, generator=random, device=device) * totals[:, -1:]
         texts = torch.cat([texts, torch.searchsorted(totals, drawn)], 1)

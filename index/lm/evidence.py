@@ -39,10 +39,17 @@ class Retriever:
     def __init__(self, searcher: Searcher) -> None:
         self.searcher = searcher
         self._values = torch.from_numpy(searcher.table.values).to(searcher.device)
-        self._rarity = functools.cache(lambda size, device: Rarity(self._values.bincount(minlength=size).to(device)))
+        self._rarity = functools.cache(
+            lambda size, device: Rarity(self._values.bincount(minlength=size).to(device))
+        )
 
     def evidence(
-        self, keys: Tensor, log_probs: Tensor, history: Tensor, k: int | None = None, hidden: Tensor | None = None
+        self,
+        keys: Tensor,
+        log_probs: Tensor,
+        history: Tensor,
+        k: int | None = None,
+        hidden: Tensor | None = None,
     ) -> Evidence:
         """Search, and relate the neighbours to the model's own prediction.
 
@@ -57,9 +64,13 @@ class Retriever:
         else:
             found = self._search_around(keys.to(device), k, hidden)
             rarity = rarity.without(self._values[max(int(hidden.min()), 0) : int(hidden.max())])
-        matches = self._matches(found.ids.to(self._values.device), history[:, :SUFFIX].to(self._values.device))
+        matches = self._matches(
+            found.ids.to(self._values.device), history[:, :SUFFIX].to(self._values.device)
+        )
         model_view = log_probs.gather(1, found.values), log_probs.amax(1), rarity.masses(log_probs)
-        return Evidence(found, matches.to(device), *model_view, rarity.familiarity(history.to(device)), rarity.bands)
+        return Evidence(
+            found, matches.to(device), *model_view, rarity.familiarity(history.to(device)), rarity.bands
+        )
 
     def _search_around(self, keys: Tensor, k: int, hidden: Tensor) -> Neighbours:
         distances, ids, values = self.searcher.search(keys, 2 * k)

@@ -41,7 +41,10 @@ class Backers(NamedTuple):
 
     def divide(self, shares: Tensor) -> Tensor:
         """From (n, candidates) shares to the (n, k) shares of their neighbours."""
-        return torch.zeros_like(self.portions).scatter_(1, self.ranks, shares).gather(1, self.firsts) * self.portions
+        return (
+            torch.zeros_like(self.portions).scatter_(1, self.ranks, shares).gather(1, self.firsts)
+            * self.portions
+        )
 
 
 def gate_inputs(evidence: Evidence, temperature: float) -> tuple[Inputs, Backers]:
@@ -63,7 +66,9 @@ def gate_inputs(evidence: Evidence, temperature: float) -> tuple[Inputs, Backers
     more = [share, belief, expected.clamp(min=-25), longest, (-nearest).log1p(), ranks.log1p()]
     traits = torch.cat([logs[:, :4], totals[:, 4:].log1p(), torch.stack(more, 1)], 1).mT
 
-    sums = torch.stack([share * share, share * belief, belief, share.minimum(belief), share * longest], 1).sum(2)
+    sums = torch.stack(
+        [share * share, share * belief, belief, share.minimum(belief), share * longest], 1
+    ).sum(2)
     singles = [(found.distances[:, 0].nan_to_num(posinf=0) / temperature).asinh(), evidence.confidence]
     spread = (-closeness[:, [min(rank, closeness.shape[1] - 1) for rank in RANKS]]).log1p()
     counts, masses = totals[:, 5:].sum(2).log1p(), (evidence.masses + 1e-30).log()
@@ -121,7 +126,9 @@ class Gate(nn.Module):
         inputs, backers = gate_inputs(evidence, float(self.temperature))
         weight, shares, tilts = self.decide(inputs)
         found = evidence.neighbours.ids[:, :1] >= 0
-        return Mixture(weight, backers.divide(shares), evidence.neighbours.values, tilts * found, evidence.bands)
+        return Mixture(
+            weight, backers.divide(shares), evidence.neighbours.values, tilts * found, evidence.bands
+        )
 
     def decide(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         """(n,) λ, (n, candidates) shares, and (n, BANDS) tilts."""

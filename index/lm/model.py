@@ -93,7 +93,7 @@ class KnnLM:
         ids, mask = given.get(f"{self._side}input_ids"), given.get(f"{self._side}attention_mask")
         if ids is None and self._side and given.get("labels") is not None:
             ids = decoder_inputs(self.augmented.model, given["labels"])
-        cache = given.get("past_key_values") or given.get("cache")
+        cache = given.get("cache") or given.get("past_key_values")
         if ids is None:  # embeddings were given
             read = torch.full((batch, length), NO_TOKEN, device=keys.device)
         elif self._whole is not None:

@@ -11,9 +11,10 @@ import pyarrow as pa
 import torch
 import tyro
 
-from datastore import BuildOptions, Store, build_datastore
+from datastore import BuildOptions, InspectOptions, Store, build_datastore, inspect_store
 from datastore.config import LoadOptions, Precision
 from datastore.corpus.config import CorpusOptions
+from datastore.hardware import linear
 from datastore.hook import decoder_blocks
 from datastore.keys import KeyExtractor
 from datastore.manifest import shard_name
@@ -91,10 +92,10 @@ def disk_alone(folder: Path, dimension: int, shards: int = 4) -> float:
 def matrix_rate(dtype: str) -> float:
     size = 8192 if DEVICE.type == "cuda" else 2048
     matrix = torch.randn(size, size, device=DEVICE, dtype=getattr(torch, dtype))
-    matrix @ matrix
+    linear(matrix, matrix)
     began = now()
     for _ in range(10):
-        matrix @ matrix
+        linear(matrix, matrix)
     return 20 * size**3 / (now() - began)
 
 
@@ -114,8 +115,12 @@ def run(options: Options) -> dict[str, Any]:
             if options.limits:
                 row |= model_alone(Store(out), dtype, options.seconds)
                 row["disk_alone"] = disk_alone(Path(name, f"disk-{dtype}"), built.dimension)
-                row["share_of_limit"] = row["ours"] / min(row["model_alone"], row["disk_alone"])
-                row["share_of_matrix_rate"] = row["ours"] * row.pop("flop_per_row") / matrix_rate(dtype)
+                tokenising = inspect_store(InspectOptions(store=out)).seconds["tokenise"]
+                row["keys_to_disk"] = built.rows / (built.seconds - tokenising)
+                row["share_of_limit"] = row["keys_to_disk"] / min(row["model_alone"], row["disk_alone"])
+                row["share_of_matrix_rate"] = (
+                    row["keys_to_disk"] * row.pop("flop_per_row") / matrix_rate(dtype)
+                )
     return figures
 
 

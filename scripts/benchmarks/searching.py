@@ -141,17 +141,22 @@ def ivf_figures(location: Path, queries: Tensor, truth: Tensor, options: Options
     return figures | {"speedup": figures["queries_per_second"] / figures["baseline_queries_per_second"]}
 
 
+def search_figures(store: Store, options: Options) -> dict[str, Any]:
+    queries = synthetic.generate(options.queries, options.dimension, 0, DEVICE).float()
+    truth = true_neighbours(store, queries[:RECALL_QUERIES], options.k)
+    return {
+        "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
+        **{name: getattr(options, name) for name in ("rows", "dimension", "queries", "k")},
+        "exact": exact_figures(store, queries, truth, options),
+        "ivf": ivf_figures(Path(store.folder.root), queries, truth, options),
+    }
+
+
 def run(options: Options) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-        store = synthetic.write_store(Path(scratch), options.rows, options.dimension, DEVICE)
-        queries = synthetic.generate(options.queries, options.dimension, 0, DEVICE).float()
-        truth = true_neighbours(store, queries[:RECALL_QUERIES], options.k)
-        return {
-            "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
-            **{name: getattr(options, name) for name in ("rows", "dimension", "queries", "k")},
-            "exact": exact_figures(store, queries, truth, options),
-            "ivf": ivf_figures(Path(scratch), queries, truth, options),
-        }
+        return search_figures(
+            synthetic.write_store(Path(scratch), options.rows, options.dimension, DEVICE), options
+        )
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ def test_a_dead_worker_ends_the_job_and_other_workers_finish_it(job, tmp_path):
 
     assert "Rank 1 died with signal SIGKILL" in build.error()
     assert not any(worker.is_running() for worker in workers)
-    assert 0 < run_json(*command, "--workers", "3")["new_rows"] < len(job.values)
+    assert 0 < run_json(*command, "--workers", "2")["new_rows"] < len(job.values)
     job.check(tmp_path)
 
 

@@ -2,10 +2,12 @@
 
 import time
 
+import numpy as np
 import pytest
 
+from datastore import BuildOptions, Store, build_datastore
 from tests.processes import Process, run_json, run_ranks, wait_until
-from tests.reference import write_jsonl
+from tests.reference import assert_same_keys, write_jsonl
 from tests.s3 import S3Server
 
 
@@ -109,3 +111,13 @@ def test_of_two_rival_corpora_one_is_refused(s3, job, tmp_path):
 
     assert "another corpus" in loser.error()
     assert run_json("knn-lm", "verify", "s3://bucket/rivals")["rows"] == winner.result()["rows"]
+
+
+def test_a_filesystem_that_publishes_by_renaming(job):
+    store = "memory://renaming"
+
+    build_datastore(BuildOptions(**job.options | {"corpus": iter(job.texts[:2])}, out=store))
+    build_datastore(BuildOptions(corpus=iter(job.texts[2:]), out=store, append=True))
+
+    assert_same_keys(np.concatenate([batch.keys for batch in Store(store).batches()]), job.keys)
+    assert Store(store).values.tolist() == job.values.tolist()
