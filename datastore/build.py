@@ -2,9 +2,10 @@
 
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from datastore.config import BuildOptions
 from datastore.corpus.sources import Source, find_sources, locations
@@ -51,7 +52,7 @@ def _build(options: BuildOptions, ranks: Ranks) -> BuildResult:
     sources: list[Source] = []
 
     def check() -> BuildOptions:
-        sources.extend(find_sources(tuple(map(str, options.corpus)), options))  # type: ignore[arg-type]
+        sources.extend(find_sources(cast(Sequence[str], options.corpus), options))
         return _with_stored_options(options, _check_out(folder, options))
 
     options = ranks.from_main(check)

@@ -25,11 +25,13 @@ class Output:
     """Print the result as one JSON object."""
 
 
-def run_command(name: str, kind: type, find: Callable[[], Callable[[Any], Any]], args: list[str]) -> None:
+def run_command(name: str, kind: Any, find: Callable[[], Callable[[Any], Any]], args: list[str]) -> None:
     """Parse `args` as a `kind`, and call the function that `find` imports. --help never calls `find`."""
-    flags = dataclasses.make_dataclass("Flags", [], bases=(Output, kind), frozen=True, kw_only=True)
+    flags: Any = dataclasses.make_dataclass("Flags", [], bases=(Output, kind), frozen=True, kw_only=True)
     with _plain_exit():
-        parsed = vars(tyro.cli(flags, prog=name, description=kind.__doc__, args=args, config=STYLE))
+        parsed: dict[str, Any] = vars(
+            tyro.cli(flags, prog=name, description=kind.__doc__, args=args, config=STYLE)
+        )
         as_json = parsed.pop("json")
         with redirect_stdout(sys.stderr):
             result = _imported(find)(kind(**parsed))

@@ -39,7 +39,7 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 
 
 def reuse_freed_memory() -> None:
-    """Have glibc keep freed activations for the next batch. Faulting in fresh pages takes a fifth of the time."""
+    """Have glibc keep freed activations for the next batch, as fresh pages cost a fifth of the time."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)

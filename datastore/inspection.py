@@ -37,9 +37,10 @@ class Inspection:
 
     def __str__(self) -> str:
         state = "" if self.finished else " (unfinished: rerun its command to resume)"
+        size = f"{human_bytes(self.bytes)} in {self.shards} shards"
         lines = {
             "Store": f"{self.store}{state}",
-            "Rows": f"{self.rows:,} of width {self.dimension}, {human_bytes(self.bytes)} in {self.shards} shards",
+            "Rows": f"{self.rows:,} of width {self.dimension}, {size}",
             "Model": f"{self.model}, in {self.dtype}",
             "Keys": f"{self.layer}, context {self.context}, stride {self.stride}",
         }

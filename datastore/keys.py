@@ -96,7 +96,7 @@ class KeyExtractor:
         """Compile the blocks that hold no hook, and keep that only if it gives the same keys for a span."""
         expected = self.keys(span)
         hooked = dict(self.model.named_modules()).get(self.layer)
-        blocks = [block for block in decoder_blocks(self.model) if hooked not in block.modules()]
+        blocks = [block for block in decoder_blocks(self.model) if hooked not in set(block.modules())]
         try:
             for block in blocks:
                 block.compile(dynamic=True)

@@ -1,6 +1,7 @@
 """Frozen dataclasses as JSON files, checked on reading."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -11,9 +12,7 @@ from datastore.storage import Folder
 T = TypeVar("T")
 
 
-@functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[type], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 def save(folder: Folder, name: str, record: object, replace: bool = True) -> bool:

@@ -30,7 +30,7 @@ Sample = tuple[np.ndarray, np.ndarray]
 
 
 class Saver:
-    """Inside `with Saver(model, out, accelerator):`, each `model(**batch)` with labels adds its rows to `out`.
+    """Inside `with Saver(model, out, accelerator):`, each `model(**batch)` with labels adds its rows.
 
     Every rank runs the block, and only the main one touches the store. Rows are in the dataset's order.
     Calls without labels, such as those of `generate`, add nothing. `options` names the layer, and the
@@ -145,7 +145,7 @@ class Saver:
         dataset = getattr(state.active_dataloader, "dataset", None)
         if isinstance(dataset, IterableDatasetShard) and not dataset.drop_last and state.remainder < 0:
             raise UserError(
-                "accelerate repeats samples of an iterable dataset without saying which, so rows would repeat. "
+                "accelerate repeats unknown samples of an iterable dataset, so rows would repeat. "
                 "Use DataLoaderConfiguration(dispatch_batches=True), or a dataset with a length."
             )
         return state.remainder if state.end_of_dataloader and state.remainder > 0 else None

@@ -52,7 +52,7 @@ class CentredHead(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         if self.centred is None:
             self.mean = self.weight.mean(0, keepdim=True)
-            layer = nn.Linear(*self.weight.shape[::-1], device="meta")
+            layer = nn.Linear(self.weight.shape[1], self.weight.shape[0], device="meta")
             layer.weight, layer.bias = nn.Parameter(self.weight - self.mean, requires_grad=False), self.bias
             self.centred = PackedLinear(layer) if self.pack else layer
         logits: Tensor = self.centred(hidden).float()

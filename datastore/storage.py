@@ -137,7 +137,7 @@ class Folder:
         if not replace and self.fs.exists(path):
             raise FileExistsError(path)
         if self.fs.async_impl:
-            # An object store's upload is atomic. One that loses a race to create fails, and its retry ends above.
+            # An object store's upload is atomic. The retry of one that loses a race ends above.
             self.fs.put_file(str(file), path, mode="overwrite" if replace else "create")
             return
         parent = self.fs._parent(path)

@@ -6,10 +6,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-WORDS = (
-    "the a cat dog bird river stone cloud sees finds carries follows under over near quickly slowly "
-    "green small ancient and but while north south winter morning"
-).split()
+_WORDS = """the a cat dog bird river stone cloud sees finds carries follows under over near quickly slowly
+green small ancient and but while north south winter morning"""
+WORDS = _WORDS.split()
 PAD, BOS, EOS = 0, 1, 2
 WIDTH, LIMIT = 32, 128
 

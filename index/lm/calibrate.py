@@ -131,7 +131,7 @@ def _spread(size: int, count: int) -> Iterable[int]:
 
 @torch.inference_mode()
 def invented_excerpts(scorer: Scorer) -> list[Excerpt]:
-    """Text sampled from the model itself. No store can help with it, so it teaches the gate when to stay out."""
+    """Text sampled from the model. No store can help with it, so it teaches the gate when to stay out."""
     model, windowing = scorer.model, scorer.settings.windowing
     start = windowing.bos if windowing.bos is not None else model.generation_config.bos_token_id
     if windowing.encoder_decoder or start is None:

@@ -1,4 +1,4 @@
-"""Options of the commands that mix a model with its neighbours. Each is declared once; tyro makes the flags."""
+"""Options of the commands that mix a model with its neighbours."""
 
 from dataclasses import dataclass
 
@@ -56,6 +56,10 @@ class EvalOptions(RankOptions, StoredModelOptions, CorpusOptions, MixOptions):
         MixOptions.__post_init__(self)
         CorpusOptions.__post_init__(self)
         require_positive(self, "workers", "beams")
+        if self.translate and self.skip_long:
+            raise UserError(
+                "--translate cannot skip pairs, as BLEU would be of another test set. Drop --skip-long."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

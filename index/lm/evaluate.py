@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -43,7 +43,7 @@ def evaluate(options: EvalOptions) -> Evaluation | None:
 
 def _evaluate(options: EvalOptions, ranks: Ranks) -> Evaluation | None:
     store = Store(options.store)
-    sources = find_sources(options.corpus, options)  # type: ignore[arg-type]
+    sources = find_sources(cast(Sequence[str], options.corpus), options)
     pairs = list(pair_texts(sources, options)) if options.translate else []
     if options.per_token:
         _check_per_token(options.per_token)
@@ -57,8 +57,8 @@ def _evaluate(options: EvalOptions, ranks: Ranks) -> Evaluation | None:
     documents = np.cumsum(span.tokens["flags"] & OPENS, dtype=np.int64)[span.positions] - 1
     translation = {}
     if options.translate:
-        pairs = _scored_pairs(pairs, options, int(documents[-1]) + 1)
-        translation = translation_scores(pairs, loaded, augmented, options.beams, ranks)
+        count = int(documents[-1]) + 1  # --max-tokens may have ended the corpus early
+        translation = translation_scores(pairs[:count], loaded, augmented, options.beams, ranks)
     if not ranks.is_main:
         return None
     leaked = overlapping(span.values, store.values)
@@ -108,16 +108,6 @@ def _score_piece(span: Span, augmented: Augmented, bar: Any) -> np.ndarray:
 
     augmented.scorer.score(span, keep)
     return scores
-
-
-def _scored_pairs(
-    pairs: Sequence[tuple[str, str]], options: EvalOptions, count: int
-) -> Sequence[tuple[str, str]]:
-    if options.skip_long and not options.max_tokens and count < len(pairs):
-        raise UserError(
-            "--translate cannot skip pairs, as BLEU would be of another test set. Drop --skip-long."
-        )
-    return pairs[:count]
 
 
 def _text_size(values: np.ndarray, documents: np.ndarray, loaded: LoadedModel) -> tuple[int, int]:

@@ -102,7 +102,7 @@ class Standardise(nn.Module):
 
 
 class Gate(nn.Module):
-    """Weighs each candidate's two votes, and each band of the model's own distribution. λ follows from those."""
+    """Weighs each candidate's two votes, and each band of the model's own distribution. λ follows."""
 
     temperature: Tensor
 

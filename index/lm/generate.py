@@ -75,7 +75,7 @@ def room_after(loaded: LoadedModel, prompt: Sequence[int]) -> int | None:
 
 
 def decode_after(loaded: LoadedModel, prompt: list[int], ids: list[int]) -> str:
-    """The text that `ids` add. Some tokenizers drop a leading space, so the prompt's end is decoded with them."""
+    """The text that `ids` add. Decoded alone, they would lose a leading space to some tokenizers."""
     tail = [] if loaded.model.config.is_encoder_decoder else prompt[-8:]
     before, whole = (loaded.tokenizer.decode(part, skip_special_tokens=True) for part in (tail, tail + ids))
     text: str = whole[len(before) :]
@@ -86,7 +86,7 @@ def decode_after(loaded: LoadedModel, prompt: list[int], ids: list[int]) -> str:
 def continue_prompts(
     loaded: LoadedModel, prompts: Sequence[list[int]], max_new_tokens: int, **settings: Any
 ) -> list[list[int]]:
-    """The tokens after each prompt, through the end-of-text token. Greedy, unless `settings` say otherwise."""
+    """The tokens after each prompt, through the end-of-text token. Greedy by default."""
     model, pairs = loaded.model, loaded.model.config.is_encoder_decoder
     stops = model.generation_config.eos_token_id
     stops = {loaded.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}

@@ -27,7 +27,7 @@ class Rarity:
         return torch.cat([torch.nn.functional.linear(chunk.exp(), self._members) for chunk in chunks])
 
     def familiarity(self, history: Tensor) -> Tensor:
-        """(n, 3): how much the latest (n, HISTORY) tokens are like the store's. Negative ids are no tokens."""
+        """(n, 3): how much the latest (n, HISTORY) tokens are like the store's. Negative ids are skipped."""
         known = history >= 0
         bands = self.bands[history.clamp(min=0)] * known
         # One made-up token of a middle band keeps a short history from looking extreme.

@@ -151,7 +151,7 @@ def load_tuning(searcher: Searcher) -> Tuned | None:
     folder, _, name = _place(searcher)
     tuning = records.load(folder, f"{name}.json", Tuning)
     if tuning is None or not tuning.gate:
-        return tuning and Tuned(tuning)
+        return Tuned(tuning) if tuning else None
     with torch.random.fork_rng([]):  # its random start must not move the caller's sampling
         gate = Gate()
     try:

@@ -1,4 +1,4 @@
-"""build-datastore beside the usual recipe, and beside its own two limits: the model alone and the disk alone."""
+"""build-datastore beside the usual recipe, and beside its limits: the model alone and the disk alone."""
 
 import json
 import tempfile

@@ -14,7 +14,7 @@ PIECE = 500
 
 
 def held_out_queries(store: str, corpus: str, tokens: int) -> tuple[np.ndarray, ...]:
-    """(n, d) keys of pieces spread over a corpus, their (n,) values, and the model's log-probabilities of those."""
+    """(n, d) keys of pieces spread over a corpus, their (n,) values, and those values' log-probabilities."""
     settings, reading = Store(store).settings, CorpusOptions()
     loaded = load_stored_model(settings, StoredModelOptions(), DEVICE)
     pieces = read_span(find_sources([corpus], reading), loaded, settings, reading).split(PIECE)

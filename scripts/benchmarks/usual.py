@@ -57,7 +57,7 @@ class UsualModel:
 
     @torch.no_grad()
     def rate(self, size: int, dtype: str, seconds: float, use: Callable[..., Any]) -> float:
-        """Rows per second over about `seconds`, after a batch of warming up. use(keys, values, logits, kept)."""
+        """Rows per second over about `seconds`, after a first batch. use(keys, values, logits, kept)."""
         rows, began = 0, None
         for batch in self.batches(size):
             with torch.autocast(DEVICE.type, torch.bfloat16, enabled=dtype == "bfloat16"):

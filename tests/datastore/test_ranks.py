@@ -67,10 +67,10 @@ def test_gathering_needs_no_shared_storage(job, tmp_path):
 def test_launchers(job, tmp_path, launcher):
     port = free_port()
     launch = {
-        "torchrun": f"torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --no-python",
+        "torchrun": f"torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}",
         # Without GPUs, this mode runs its processes on gloo.
-        "accelerate": f"accelerate launch --multi_gpu --num_processes 2 --main_process_port {port} --no_python",
-    }[launcher].split()
+        "accelerate": f"accelerate launch --multi_gpu --num_processes 2 --main_process_port {port}",
+    }[launcher].split() + ["--no_python"]
     command = [
         BIN / launch[0],
         *launch[1:],
