@@ -14,7 +14,7 @@ from datastore.reader import Table, open_table
 from datastore.storage import Folder
 from index.config import IndexOptions, memory_budget
 from index.fill import Filler
-from index.recall import QUERIES, Exam, set_effort
+from index.recall import NEAREST, QUERIES, Exam, set_effort
 from index.recipe import Recipe, choose, over_budget, parse
 from index.record import IndexRecord, checksum, is_whole, load_record, make_current, written
 
@@ -31,6 +31,7 @@ class IndexResult:
     metric: str
     bytes: int
     recall: float
+    """The share of a query's true nearest 32 rows that are among the 1,024 that the index returns."""
     nprobe: int | None
     """Lists scanned per query, for an index that has lists."""
     path: str
@@ -110,7 +111,8 @@ class _Build:
         table, options = self.table, self.options
         if old and self._has_drifted(index, old):
             return None
-        recall = set_effort(index, Exam(table, options.metric, self.ranks.device, options.seed))
+        exam = Exam(table, options.metric, self.ranks.device, options.seed)
+        recall = set_effort(index, exam)
         ivf = faiss.try_extract_index_ivf(index)
         with written(self.folder, index) as file:
             record = IndexRecord(
@@ -123,7 +125,7 @@ class _Build:
                 seed=options.seed,
                 flags=_flags(options),
                 trained_rows=old.trained_rows if old else table.rows,
-                trained_recall=old.trained_recall if old else recall,
+                trained_recall=old.trained_recall if old else exam.recall(index, among=NEAREST),
                 recall=recall,
                 nprobe=ivf.nprobe if ivf else None,
             )
@@ -139,8 +141,10 @@ class _Build:
         if self.table.rows - old.trained_rows < max(QUERIES, self.table.rows // 100):
             return False
         exam = Exam(self.table, old.metric, self.ranks.device, old.seed, start=old.trained_rows)
-        if drifted := (recall := exam.recall(index)) < old.trained_recall - MOST_DRIFT:
-            say(f"Recall fell from {old.trained_recall:.3f} to {recall:.3f} on the new rows. Retraining.")
+        if drifted := (recall := exam.recall(index, among=NEAREST)) < old.trained_recall - MOST_DRIFT:
+            say(
+                f"Recall at {NEAREST} fell from {old.trained_recall:.2f} to {recall:.2f} on new rows. Retraining."
+            )
         return drifted
 
 

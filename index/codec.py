@@ -33,15 +33,24 @@ class Codec:
     """(lists, r)"""
     codebooks: Tensor
     """(slices, 16, r / slices)"""
+    residual: bool = True
+    """Whether a code stands for a point less its list's centroid, or for the point."""
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return self.mean, self.rotation, self.centroids, self.codebooks
 
     def to(self, device: torch.device) -> "Codec":
-        return Codec(**{name: tensor.to(device) for name, tensor in vars(self).items()})
+        mean, rotation, centroids, codebooks = (tensor.to(device) for tensor in self.tensors)
+        return Codec(mean, rotation, centroids, codebooks, self.residual)
 
     def encode(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The (n,) int32 lists and (n, slices / 2) uint8 codes of (n, d) keys, low nibble first."""
         points = _reduce(keys, self.mean, self.rotation)
         lists = kmeans.nearest_centroids(points, self.centroids, product_dtype(keys.device))
-        codes = kmeans.nearest_codewords(points.sub_(self.centroids[lists]), self.codebooks)
+        if self.residual:
+            points -= self.centroids.index_select(0, lists)
+        codes = kmeans.nearest_codewords(points, self.codebooks)
         return lists.int(), codes[:, 0::2] | (codes[:, 1::2] << 4)
 
 
@@ -58,8 +67,10 @@ def train_codec(sample: Tensor, recipe: Compressed, metric: Metric, seed: int) -
     points, dtype = _reduce(sample, mean, rotation), product_dtype(sample.device)
     centroids = kmeans.train_centroids(points, recipe.lists, CENTROID_ROUNDS, dtype)
     last = points[-CODEBOOK_ROWS:]
-    residuals = last - centroids[kmeans.nearest_centroids(last, centroids, dtype)]
-    return Codec(mean, rotation, centroids, kmeans.train_codebooks(residuals, recipe.slices, CODEBOOK_ROUNDS))
+    if recipe.residual:
+        last = last - centroids[kmeans.nearest_centroids(last, centroids, dtype)]
+    codebooks = kmeans.train_codebooks(last, recipe.slices, CODEBOOK_ROUNDS)
+    return Codec(mean, rotation, centroids, codebooks, recipe.residual)
 
 
 def _principal_axes(points: Tensor, count: int) -> Tensor:
@@ -75,5 +86,5 @@ def _reduce(keys: Tensor, mean: Tensor, rotation: Tensor) -> Tensor:
     points = torch.empty(len(keys), len(rotation), device=keys.device)
     rows = kmeans.tile_rows(len(mean), keys.device)
     for tile, reduced in zip(keys.split(rows), points.split(rows), strict=True):
-        reduced.copy_(linear((tile - mean).to(weight.dtype), weight))
+        reduced.copy_(linear(tile.to(torch.float32, copy=True).sub_(mean).to(weight.dtype), weight))
     return points

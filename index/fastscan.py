@@ -12,26 +12,30 @@ from index.config import Metric
 from index.kmeans import CODEWORDS
 from index.recipe import BLOCK, FAISS_METRICS
 
+# The FastScan implementation that visits a query's nearest list first, so that few later rows pass its bar.
+ONE_QUERY_AT_A_TIME = 11
+
 
 def empty_index(codec: Codec, metric: Metric) -> Any:
     """A trained index with no rows."""
-    mean, rotation, centroids, codebooks = (tensor.cpu().numpy() for tensor in vars(codec).values())
+    mean, rotation, centroids, codebooks = (tensor.cpu().numpy() for tensor in codec.tensors)
     width, dimension = rotation.shape
     offset = rotation @ mean
     transform = faiss.LinearTransform(dimension, width, metric == "l2")
     faiss.copy_array_to_vector(rotation.ravel(), transform.A)
     if metric == "l2":
         faiss.copy_array_to_vector(-offset, transform.b)
-    else:  # a shifted query would have other inner products, so the centroids carry the offset
+    else:  # a shifted query would have other inner products, so the keys keep their offset
         centroids = centroids + offset
+        codebooks = codebooks if codec.residual else codebooks + offset.reshape(len(codebooks), 1, -1)
     transform.is_trained = True
     transform.set_is_orthonormal()
 
     ivf = faiss.index_factory(width, f"IVF{len(centroids)},PQ{len(codebooks)}x4fsr", FAISS_METRICS[metric])
     ivf.quantizer.add(centroids)
     faiss.copy_array_to_vector(codebooks.ravel(), ivf.pq.centroids)
-    ivf.is_trained = True
-    if metric == "l2":
+    ivf.is_trained, ivf.by_residual, ivf.implem = True, codec.residual, ONE_QUERY_AT_A_TIME
+    if metric == "l2" and codec.residual:
         ivf.precompute_table()
     return faiss.IndexPreTransform(transform, ivf)
 
@@ -41,13 +45,15 @@ def codec_of(index: Any) -> Codec:
     transform, ivf = faiss.downcast_VectorTransform(index.chain.at(0)), faiss.downcast_index(index.index)
     rotation = faiss.vector_to_array(transform.A).reshape(ivf.d, index.d)
     centroids = ivf.quantizer.reconstruct_n(0, ivf.nlist)
+    codebooks = faiss.vector_to_array(ivf.pq.centroids).reshape(ivf.M, CODEWORDS, -1)
     if transform.have_bias:
         offset = -faiss.vector_to_array(transform.b)
     else:
         offset = centroids.mean(0)
         centroids -= offset
-    codebooks = faiss.vector_to_array(ivf.pq.centroids).reshape(ivf.M, CODEWORDS, -1)
-    return Codec(*map(torch.from_numpy, (offset @ rotation, rotation, centroids, codebooks)))
+        codebooks -= 0 if ivf.by_residual else offset.reshape(ivf.M, 1, -1)
+    tensors = map(torch.from_numpy, (offset @ rotation, rotation, centroids, codebooks))
+    return Codec(*tensors, residual=ivf.by_residual)  # type: ignore[misc]
 
 
 def list_views(ivf: Any, number: int) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ CODEWORDS = 16
 
 def tile_rows(width: int, device: torch.device) -> int:
     """How many rows of `width` scores to hold at once: within a CPU's cache, or enough to fill a GPU."""
-    return max(256, (1 << (20 if device.type == "cpu" else 27)) // width)
+    return max(256, (1 << (19 if device.type == "cpu" else 27)) // width)
 
 
 def nearest_centroids(points: Tensor, centroids: Tensor, dtype: torch.dtype) -> Tensor:
@@ -21,12 +21,8 @@ def nearest_centroids(points: Tensor, centroids: Tensor, dtype: torch.dtype) -> 
 
 
 def _argmax(scores: Tensor) -> Tensor:
-    """argmax of each row. On CPU only amax is vectorised, so it first picks one of 32 columns."""
-    if not scores.is_cpu or scores.shape[1] % 32:
-        return scores.argmax(1)
-    grid = scores.view(len(scores), -1, 32)
-    column = grid.amax(1).argmax(1)
-    return grid[torch.arange(len(grid)), :, column].argmax(1) * 32 + column
+    """argmax of each row. On a CPU, NumPy's is vectorised and torch's is not."""
+    return torch.from_numpy(scores.float().numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
 
 
 def train_centroids(points: Tensor, count: int, rounds: int, dtype: torch.dtype) -> Tensor:

@@ -15,6 +15,7 @@ from index.config import Metric
 
 FAISS_METRICS = {"l2": faiss.METRIC_L2, "ip": faiss.METRIC_INNER_PRODUCT}
 FLAT_ROWS = 10_000
+SMALL_ROWS = 50_000
 BLOCK = 32
 """FastScan keeps the codes of a list in blocks of this many rows."""
 SAMPLE_BYTES = 4 << 30
@@ -27,15 +28,17 @@ class Compressed:
     width: int
     lists: int
     slices: int
+    residual: bool = True
 
     @property
     def factory(self) -> str:
-        return f"PCAR{self.width},IVF{self.lists},PQ{self.slices}x4fsr"
+        return f"PCAR{self.width},IVF{self.lists},PQ{self.slices}x4fs{'r' if self.residual else ''}"
 
     def size(self, rows: int, dimension: int) -> int:
         """An upper bound on the bytes of the index in memory."""
         code = self.slices // 2
-        per_list = 4 * self.width + 64 * self.slices + BLOCK * code + 16  # centroid, table, padding, sizes
+        table = 64 * self.slices if self.residual else 0
+        per_list = 4 * self.width + table + BLOCK * code + 16  # with its centroid, padding and sizes
         return rows * (code + 8) + self.lists * per_list + 4 * self.width * (dimension + 17) + 1024
 
     def sample_rows(self, dimension: int) -> int:
@@ -101,10 +104,10 @@ def _row_bytes(index: Any) -> int:
 
 
 def parse(factory: str, dimension: int) -> Recipe:
-    if match := re.fullmatch(r"PCAR(\d+),IVF(\d+),PQ(\d+)x4fsr", factory):
-        width, lists, slices = map(int, match.groups())
+    if match := re.fullmatch(r"PCAR(\d+),IVF(\d+),PQ(\d+)x4fs(r?)", factory):
+        width, lists, slices = map(int, match.groups()[:3])
         if lists and 0 < slices <= width <= dimension and slices % 2 == 0 and width % slices == 0:
-            return Compressed(width, lists, slices)
+            return Compressed(width, lists, slices, residual=bool(match[4]))
     return Custom(factory)
 
 
@@ -114,12 +117,18 @@ def candidates(rows: int, dimension: int) -> Iterator[Recipe]:
         yield Custom("Flat")
     if rows < 256 or dimension < 2:
         return
-    lists = 2 ** round(math.log2(min(2 * math.sqrt(rows), rows / 64, 65_536)))
-    for slices, per_slice in ((128, 2), (96, 2), (64, 2), (48, 2), (32, 3), (16, 4)):
+    lists = 2 ** round(math.log2(0.6 * math.sqrt(rows)))
+
+    def compressed(slices: int, most_width: int, residual: bool) -> Compressed:
         slices = min(slices, dimension // 2 * 2)
-        width = slices * min(per_slice, dimension // slices)
-        yield Compressed(width, lists, slices)
-        yield Compressed(width, max(lists // 4, 1), slices)
+        return Compressed(min(most_width, dimension) // slices * slices, lists, slices, residual)
+
+    # Residuals cost a table of distances for each list scanned, which in a small store is most of a search.
+    # Longer codes make up for their absence, if the keys are wide enough to fill them.
+    if rows <= SMALL_ROWS and dimension >= 384:
+        yield compressed(192, 576, residual=False)
+    for slices in (128, 96, 64, 48, 32, 16):
+        yield compressed(slices, 4 * slices, residual=True)
 
 
 def choose(rows: int, dimension: int, budget: int, factory: str | None = None) -> Recipe:

@@ -37,7 +37,9 @@ class IndexRecord:
     trained_rows: int
     """The rows that the store had when the index was trained."""
     trained_recall: float
+    """The share of the true nearest 32 among the index's first 32, then. Worse codes lower it."""
     recall: float
+    """The share of the true nearest 32 among the index's first 1,024."""
     nprobe: int | None
 
     @property

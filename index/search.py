@@ -1,5 +1,6 @@
 """Find the rows nearest to queries: by index, by index and then true keys, or exactly."""
 
+import functools
 import os
 import shlex
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from datastore.reader import Table, open_table
 from index.config import Metric, SearchOptions, memory_budget
 from index.engines.choice import exact_is_quicker
 from index.engines.exact import ExactSearch
+from index.engines.ivf import TorchIVF
 from index.ondisk import open_on_disk
 from index.recipe import parse
 from index.record import IndexRecord, is_whole, load_record, reading
@@ -126,8 +128,7 @@ class Searcher:
         return named or not exact_is_quicker(self.table.rows, self.table.dimension, self.device)
 
     def _exact_engine(self) -> Engine:
-        exact = ExactSearch(self.table, self.metric, self.device)
-        return lambda queries, k: exact.search(queries.to(self.device), k)
+        return ExactSearch(self.table, self.metric, self.device).search
 
     def _index_engine(self, record: IndexRecord) -> Engine:
         memory = memory_budget(self.options.index_memory)
@@ -146,6 +147,9 @@ class Searcher:
             "nprobe": nprobe,
             "recall": record.recall if nprobe == record.nprobe else None,
         }
+        on_gpu = self.device.type == "cuda" and searched is index and TorchIVF.supports(index)
+        if on_gpu and TorchIVF.fits(index, self.device):
+            return functools.partial(TorchIVF(index, self.device).search, nprobe=ivf.nprobe)
 
         def search(queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
             distances, ids = map(torch.from_numpy, searched.search(queries.cpu().numpy(), k))

@@ -27,7 +27,7 @@ class Options:
     store: tyro.conf.Positional[str]
     held_out: tyro.conf.Positional[str]
     """A corpus that is not in the store."""
-    max_tokens: int = 8000
+    max_tokens: int = 10_000
     cache: Path | None = None
     """An .npz file that keeps the held-out queries between runs."""
     batch: int = 1000
@@ -36,6 +36,8 @@ class Options:
     """Searches are timed this often, in turns, and the quickest counts."""
     baseline: bool = True
     """Build the usual recipe too."""
+    baseline_sample: int = 1_000_000
+    """The most keys that it trains on. Fewer make its build time a lower bound."""
 
 
 def held_out(options: Options) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -53,11 +55,11 @@ def held_out(options: Options) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return queries, values, base
 
 
-def usual_index(table: Table) -> Any:
-    """8-bit IVFPQ with 64 bytes a row and 32 probes, trained on up to a million keys."""
+def usual_index(table: Table, most_keys: int) -> Any:
+    """8-bit IVFPQ with 64 bytes a row and 32 probes."""
     lists = 4096 if table.rows >= 1_000_000 else 1024
     index = faiss.index_factory(table.dimension, f"IVF{lists},PQ64np")
-    sample = np.random.default_rng(0).permutation(table.rows)[:1_000_000]
+    sample = np.random.default_rng(0).permutation(table.rows)[:most_keys]
     index.train(table.take(sample).astype(np.float32))
     for start in range(0, table.rows, 100_000):
         keys = [batch.keys for batch in table.batches(start, start + 100_000)]
@@ -120,7 +122,7 @@ def run(options: Options) -> dict[str, Any]:
         "bytes_per_row": built.bytes / table.rows,
     }
     if options.baseline:
-        usual, seconds = timed(usual_index, table)
+        usual, seconds = timed(usual_index, table, options.baseline_sample)
         searches["usual"] = usual.search
         figures["usual"] = {
             "seconds": seconds,

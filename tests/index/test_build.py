@@ -75,6 +75,16 @@ def test_more_lists_than_rows_gets_a_remedy(tmp_path, factory):
         index(write_store(tmp_path, KEYS[:50], np.arange(50)), factory=factory)
 
 
+@pytest.mark.parametrize("metric", ["l2", "ip"])
+def test_a_small_store_of_wide_keys(tmp_path, metric):
+    wide, queries = clustered(11_000, 400, spread=30), clustered(50, 400, seed=1, spread=30)
+    result = index(write_store(tmp_path, wide, np.arange(len(wide))), metric=metric)
+
+    ids = faiss.read_index(result.path).search(np.float32(queries), 100)[1]
+
+    assert result.factory.endswith("x4fs") and overlap(ids, queries, wide, 10, metric) > 0.9
+
+
 @pytest.mark.parametrize("dimension", [1, 2, 7])
 def test_narrow_keys(tmp_path, dimension):
     result = index(write_store(tmp_path, KEYS[:, :dimension], np.arange(len(KEYS))))

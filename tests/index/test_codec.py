@@ -54,10 +54,11 @@ def test_kmeans_is_about_as_good_as_faiss():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("dtype", "agreement"), [(torch.float32, 0.999), (torch.bfloat16, 0.9)])
-def test_codes_equal_those_of_faiss(monkeypatch, device, dtype, agreement):
+@pytest.mark.parametrize("residual", [True, False])
+def test_codes_equal_those_of_faiss(monkeypatch, device, dtype, agreement, residual):
     monkeypatch.setattr(codec_module, "product_dtype", lambda device: dtype)
     keys = torch.tensor(clustered(3000), device=device)
-    codec = train_codec(keys, RECIPE, "l2", seed=0)
+    codec = train_codec(keys, Compressed(16, 32, 8, residual), "l2", seed=0)
 
     lists, codes = (column.cpu().numpy() for column in codec.encode(keys))
 
@@ -67,10 +68,11 @@ def test_codes_equal_those_of_faiss(monkeypatch, device, dtype, agreement):
 
 
 @pytest.mark.parametrize("metric", ["l2", "ip"])
-def test_the_codec_comes_back_out_of_its_index(monkeypatch, metric):
+@pytest.mark.parametrize("residual", [True, False])
+def test_the_codec_comes_back_out_of_its_index(monkeypatch, metric, residual):
     monkeypatch.setattr(codec_module, "product_dtype", lambda device: torch.float32)
     keys = torch.tensor(clustered(3000))
-    codec = train_codec(keys, RECIPE, metric, seed=0)
+    codec = train_codec(keys, Compressed(16, 32, 8, residual), metric, seed=0)
 
     again = fastscan.codec_of(fastscan.empty_index(codec, metric))
 

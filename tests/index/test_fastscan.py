@@ -15,7 +15,9 @@ def converted_by_faiss(ivf, lists, codes):
     plain = faiss.IndexIVFPQ(ivf.quantizer, WIDTH, LISTS, SLICES, 4)
     plain.pq, plain.is_trained = ivf.pq, True
     plain.add_sa_codes(np.hstack([lists[:, None].astype(np.uint8), codes]), np.arange(len(lists)))
-    return faiss.IndexIVFPQFastScan(plain, 32)
+    converted = faiss.IndexIVFPQFastScan(plain, 32)
+    converted.implem = ivf.implem
+    return converted
 
 
 @given(

@@ -20,6 +20,7 @@ QUERIES = np.float32(clustered(100, seed=1))
 INDEXES = {
     "default": {},
     "ip": {"metric": "ip"},
+    "direct": {"factory": "PCAR32,IVF64,PQ32x4fs"},
     "flat": {"factory": "Flat"},
     "plain": {"factory": "IVF32,SQ8"},
 }
@@ -52,7 +53,7 @@ def test_neighbours_are_near_sorted_and_carry_their_values(store, name, mode):
     if mode or name == "flat":
         assert distances.numpy() == pytest.approx(true, rel=1e-4, abs=0.02)
     else:
-        assert np.abs(distances.numpy() - true).mean() < 0.1 * np.abs(true).mean()
+        assert np.abs(distances.numpy() - true).mean() < 0.15 * np.abs(true).mean()
 
 
 def test_the_answers_are_those_of_the_faiss_file(store):
