@@ -40,6 +40,7 @@ def server(stores):
     root = shutil.copytree(stores, stores.with_name("served"))
     shutil.copytree(stores / "markup", root / "growing")
     (root / "notes").mkdir()
+    shutil.rmtree(shutil.copytree(stores / "markup", root / "textless") / "corpora")  # as import leaves it
     with Server(
         root, root.with_name("server.log"), *LIMITS, "--allow-host=knn.example", token=TOKEN
     ) as running:

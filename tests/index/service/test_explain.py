@@ -89,3 +89,15 @@ def test_an_encoder_decoder_is_searched_at_the_end_of_an_open_target(server):
 def test_an_impossible_token_is_still_json(server):
     answer = server.post("score", model="markup", text="the ancient", knn_weight=1)
     assert (answer["tokens"][-1]["knn_log_prob"], answer["knn_perplexity"]) == (-9999, None)
+
+
+def test_rows_without_text_are_served_without_passages(server):
+    [bare], [full] = (
+        server.post("neighbors", model=name, text="the", k=1)["neighbors"] for name in ("textless", "markup")
+    )
+    [choice] = server.post("completions", model="textless", prompt="the", k=1, knn_weight=1, max_tokens=1)[
+        "choices"
+    ]
+
+    assert bare == full | {"document": None, "before": None, "after": None} != full
+    assert (choice["text"], choice["citations"]) == (" cat", [])

@@ -3,9 +3,15 @@ import time
 
 import psutil
 import pytest
+from starlette.testclient import TestClient
 
 import datastore
+import index
 from datastore.reader import Store
+from index.service.app import create_app
+from index.service.jobs import Jobs
+from index.service.stores import Stores
+from index.service.worker import Worker
 from tests.index.service.running import Server, wait_for
 from tests.models import sentences, tiny_tokenizer
 
@@ -81,6 +87,7 @@ def test_stores_of_one_model_share_it(server, tiny_model):
 
 def test_a_job_outlives_its_server(stores, tmp_path):
     store = shutil.copytree(stores / "markup", tmp_path / "notes")
+    index.build_index(index.BuildIndexOptions(store=store, factory="SQfp16", memory="1M"))
     with Server(store, tmp_path / "first.log") as first:
         rows = first.rows()
         first.upload({"fact.txt": FACT}, 400, store="other")
@@ -92,11 +99,25 @@ def test_a_job_outlives_its_server(stores, tmp_path):
     uploaded = store / ".jobs" / job["id"] / "files" / "fact.txt"
     datastore.build_datastore(datastore.BuildOptions(corpus=uploaded, out=store, append=True))
 
-    with Server(store, tmp_path / "second.log") as second:
+    with Server(store, tmp_path / "second.log", "--k=8") as second:
         assert second.rows() == rows and second.text(prompt="the cat")
         assert second.ended(job)["status"] == "done"
         assert second.rows()["notes"] == Store(store).rows == rows["notes"] + FACT_ROWS
         assert recalled(second, "notes") == ["fact.txt"]
+    assert index.Searcher(store).describe()["factory"] == "SQfp16"
+    assert list(store.glob("indexes/default/tuning-*-k8-*.json"))
+
+
+def test_a_read_only_server_refuses_uploads(tmp_path, tiny_model):
+    stores = Stores(index.ServeOptions(store=tmp_path, model=tiny_model(), read_only=True))
+    stores.open_all()
+    worker = Worker(1)
+    client = TestClient(create_app(stores, worker, Jobs(stores, worker), True), "http://localhost")
+
+    response = client.post("/v1/jobs", data={"store": "new"}, files={"files": ("a.txt", FACT)})
+
+    assert response.status_code == 403 and "read-only" in response.text
+    assert not list(tmp_path.iterdir())
 
 
 def has_ended(process):
