@@ -13,6 +13,9 @@ from index.service.config import TOKEN_VARIABLE, ServeOptions
 
 _EXTRA = ("fastapi", "prometheus_client", "python_multipart", "uvicorn")
 GRACE_SECONDS = 10
+# oneDNN and torch's wrapper of it each keep a kernel for every shape. At their default of 1024, requests of
+# ever new lengths add half a gigabyte.
+KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
 def serve(options: ServeOptions) -> None:
@@ -23,6 +26,8 @@ def serve(options: ServeOptions) -> None:
         )
     options = replace(options, token=options.token or os.environ.get(TOKEN_VARIABLE))
     with _listen(options) as listener:
+        for name, capacity in KERNEL_CACHES.items():
+            os.environ.setdefault(name, capacity)
         _run(options, listener)
 
 
