@@ -25,16 +25,22 @@ class Output:
     """Print the result as one JSON object."""
 
 
-def run_command(name: str, kind: Any, find: Callable[[], Callable[[Any], Any]], args: list[str]) -> None:
-    """Parse `args` as a `kind`, and call the function that `find` imports. --help never calls `find`."""
+def parse(name: str, kind: Any, args: list[str]) -> tuple[Any, bool]:
+    """The options of a command, and whether it is to print JSON."""
     flags: Any = dataclasses.make_dataclass("Flags", [], bases=(Output, kind), frozen=True, kw_only=True)
+    parsed: dict[str, Any] = vars(
+        tyro.cli(flags, prog=name, description=kind.__doc__, args=args, config=STYLE)
+    )
+    as_json = parsed.pop("json")
+    return kind(**parsed), as_json
+
+
+def run_command(name: str, kind: type, find: Callable[[], Callable[[Any], Any]], args: list[str]) -> None:
+    """Parse `args` as a `kind`, and call the function that `find` imports. --help never calls `find`."""
     with _plain_exit():
-        parsed: dict[str, Any] = vars(
-            tyro.cli(flags, prog=name, description=kind.__doc__, args=args, config=STYLE)
-        )
-        as_json = parsed.pop("json")
+        options, as_json = parse(name, kind, args)
         with redirect_stdout(sys.stderr):
-            result = _imported(find)(kind(**parsed))
+            result = _imported(find)(options)
         if result is not None and os.environ.get("RANK", "0") == "0":
             print(
                 orjson.dumps(result, option=orjson.OPT_SERIALIZE_NUMPY).decode() if as_json else result,

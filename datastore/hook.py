@@ -28,15 +28,24 @@ def decoder_blocks(model: Any) -> nn.ModuleList:
 
 def find_layer(model: Any, layer: str | None) -> str:
     """Check a requested layer. With none, give the path of the last block's feed-forward module."""
-    paths = {module: path for path, module in model.named_modules()}
+    # Modules without weights are left out: activations may be fused into the layer before them.
+    paths = {
+        module: path for path, module in model.named_modules() if next(module.parameters(), None) is not None
+    }
     if layer == FINAL or (layer and layer in paths.values()):
         return layer
-    candidates = [paths[module] for block in decoder_blocks(model)[-1:] for module in block.modules()]
+    candidates = [
+        paths[module] for block in decoder_blocks(model)[-1:] for module in block.modules() if module in paths
+    ]
     if layer is None:
         for path in candidates:
             if path.rpartition(".")[2] in _FEED_FORWARD:
                 return path
-    cause = f"The model has no module {layer}." if layer else "The model's last block has no known MLP."
+    cause = (
+        f"The model has no module {layer} with weights."
+        if layer
+        else "The model's last block has no known MLP."
+    )
     raise UserError(f"{cause} Pass --layer with one of: {', '.join([FINAL, *candidates])}.")
 
 

@@ -23,6 +23,10 @@ class KeyExtractor:
     def __init__(self, model: Any, layer: str, windowing: Windowing, batch_tokens: int | None = None) -> None:
         self.model, self.layer, self.windowing = model, layer, windowing
         self.device = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
+        if self.device.type not in BATCH_TOKENS:
+            raise UserError(
+                f"The model is on {self.device}, which is not supported. Move it to the CPU or CUDA."
+            )
         self.batch_tokens = batch_tokens or BATCH_TOKENS[self.device.type]
 
     @torch.inference_mode()

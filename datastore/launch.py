@@ -27,13 +27,13 @@ Result = TypeVar("Result")
 def run_on_ranks(job: Callable[[Options, Ranks], Result], options: Options) -> Result:
     """Run a module-level function on every rank. Returns the main rank's result, or under a launcher
     this rank's."""
-    if "WORLD_SIZE" in os.environ:
-        return job(options, Ranks())
     gpus = torch.cuda.device_count()
     spread = getattr(options, "device_map", None) is not None
     workers = options.workers or (1 if spread else max(gpus, 1))
-    if spread and workers > 1:
-        raise UserError("--device-map spreads one model over the GPUs, in one process. Leave out --workers.")
+    if spread and int(os.environ.get("WORLD_SIZE", workers)) > 1:
+        raise UserError("--device-map spreads one model over the GPUs. Run it as one process.")
+    if "WORLD_SIZE" in os.environ:
+        return job(options, Ranks())
     if 0 < gpus < workers:
         raise UserError(f"--workers {workers} is more than the {gpus} visible GPUs. Give at most {gpus}.")
     if workers == 1:

@@ -24,10 +24,18 @@ class Fingerprint:
     """Of the sign bits, which no rounding changes."""
     rounded: dict[str, str]
     """Of the weights rounded to each half precision that the loaded ones still determine."""
+    vocabulary: str | None = None
+    """Of the tokenizer's own tokens, where it is known."""
 
     def matches(self, other: "Fingerprint") -> bool:
-        shared = self.rounded.keys() & other.rounded.keys()
-        return self.signs == other.signs and all(self.rounded[name] == other.rounded[name] for name in shared)
+        ours, theirs = (
+            {"signs": side.signs, "vocabulary": side.vocabulary} | side.rounded for side in (self, other)
+        )
+        return all(
+            ours[name] == theirs[name]
+            for name in ours
+            if ours[name] is not None and theirs.get(name) is not None
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +51,9 @@ class Settings:
     def check_model(self, name: str, fingerprint: Fingerprint) -> None:
         if not self.fingerprint.matches(fingerprint):
             raise UserError(
-                f"This store holds keys from the model {self.model}, but the weights of {name} differ from "
-                "those it was built with, so distances would be meaningless. "
-                "Pass --model with the original weights, or build a new store."
+                f"This store holds keys from the model {self.model}, but the weights or tokenizer of "
+                f"{name} differ from those it was built with, so distances would be meaningless. "
+                "Pass --model with the original, or build a new store."
             )
 
 

@@ -1,11 +1,12 @@
 """Load a model and its tokenizer safely, and say which weights they are."""
 
 import inspect
+import json
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,9 @@ class LoadedModel:
     @classmethod
     def named(cls, name: str, model: Any, tokenizer: Any) -> "LoadedModel":
         """A folder is named by its full path, so that a store finds its model from anywhere."""
-        return cls(
-            str(Path(name).resolve()) if Path(name).exists() else name, model, tokenizer, fingerprint(model)
-        )
+        name = str(Path(name).resolve()) if Path(name).exists() else name
+        vocabulary = None if tokenizer is None else _hash_vocabulary(tokenizer)
+        return cls(name, model, tokenizer, replace(fingerprint(model), vocabulary=vocabulary))
 
     @property
     def vocabulary_size(self) -> int:
@@ -187,6 +188,13 @@ def _hash_tensor(weights: torch.Tensor, roundings: list[str]) -> dict[str, bytes
                 hashes[name].update(bits.data)
         hashes["signs"].update(np.packbits(bits < 0).data)
     return {name: digest.digest() for name, digest in hashes.items()}
+
+
+def _hash_vocabulary(tokenizer: Any) -> str:
+    """Tokens added after the tokenizer's own, such as a pad token, do not count."""
+    return xxhash.xxh3_128_hexdigest(
+        json.dumps(tokenizer.convert_ids_to_tokens(list(range(tokenizer.vocab_size)))).encode()
+    )
 
 
 def save_model_files(folder: Folder, model: Any, tokenizer: Any) -> None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+import xxhash
+
 from datastore import records
 from datastore.config import BuildOptions
 from datastore.corpus.sources import Source
@@ -71,6 +73,12 @@ def _next_corpus(folder: Folder, plans: list[Plan], origin: Origin, append: bool
             f"{_difference(unfinished.origin, origin)}. Rerun that build, "
             + (f"or drop it by deleting {leftovers} in the store." if finished else "or give a new --out.")
         )
+    if finished and (repeated := _repeated_files(plans, origin)):
+        raise UserError(
+            f"The store {folder} holds another corpus ({_difference(plans[-1].origin, origin)}), and with it "
+            f"rows from {', '.join(repeated[:3])}. "
+            "Pass --append with only the new files, or give a new --out."
+        )
     if finished and not append:
         difference = _difference(plans[0].origin, origin) if plans else "it was imported, or made by Saver"
         raise UserError(
@@ -78,6 +86,19 @@ def _next_corpus(folder: Folder, plans: list[Plan], origin: Origin, append: bool
             "Pass --append to add this one to it, or give a new --out."
         )
     return max(finished, default=-1) + 1
+
+
+def _repeated_files(plans: list[Plan], origin: Origin) -> list[str]:
+    """The files whose rows would stand in the store twice. Another field of the same file is other text."""
+
+    def fields(origin: Origin) -> dict[str, object]:
+        return {name: value for name, value in origin.options.items() if name.endswith("_field")}
+
+    stored = {
+        digest for plan in plans if fields(plan.origin) == fields(origin) for digest in plan.origin.digests
+    }
+    stored.discard(xxhash.xxh3_128_hexdigest(b""))  # an empty file has no rows
+    return [name for name, digest in zip(origin.files, origin.digests, strict=True) if digest in stored]
 
 
 def _difference(before: Origin, now: Origin) -> str:

@@ -67,10 +67,25 @@ class Ranks:
         result: T = box[0]
         return result
 
+    def swap(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Send each rank the next `sent[rank]` rows, and join the `received[rank]` that come from each."""
+        if self.count == 1:
+            return rows
+        result = rows.new_empty((sum(received), *rows.shape[1:]))
+        _exchange(dist.all_to_all_single, result, rows.contiguous(), received, sent)
+        return result
+
+    def numbers(self, own: int) -> list[int]:
+        """Every rank's number, on every rank."""
+        ones = [1] * self.count
+        return self.swap(torch.full((self.count,), own, device=self.device), ones, ones).tolist()
+
 
 def _exchange(collective: Callable[..., object], *args: Any) -> None:
     try:
         collective(*args)
+        if dist.get_backend() == "nccl":  # it only queues a send, which would die with this process
+            torch.cuda.synchronize()
     except RuntimeError as error:
         raise UserError(
             f"Lost contact with another rank, whose own log has the cause ({str(error)[:200]}). "

@@ -1,6 +1,7 @@
 """Read a finished store by byte range: memory stays bounded, and remote stores are never downloaded whole."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -14,6 +15,9 @@ from datastore.errors import UserError
 from datastore.manifest import MANIFEST, Manifest, read_settings
 from datastore.shard import describe, schema
 from datastore.storage import Folder
+
+# Reading this much that is not wanted costs about as much as another request.
+REMOTE_GAP_BYTES = 1 << 20
 
 
 class Rows(NamedTuple):
@@ -59,17 +63,19 @@ class Table:
         """The (n, d) float16 keys of (n,) row numbers, in any order."""
         keys = np.empty((len(rows), self.dimension), np.float16)
         order = np.argsort(rows)
-        bounds = np.searchsorted(rows[order], self._edges)
-        if bounds[0] > 0 or bounds[-1] < len(rows):
+        ordered = rows[order].astype(np.int64)
+        if len(rows) and not 0 <= ordered[0] <= ordered[-1] < self.rows:
             raise IndexError(f"Row numbers must be from 0 to {self.rows - 1}.")
-        for number in np.flatnonzero(np.diff(bounds)):
-            wanted = order[bounds[number] : bounds[number + 1]]
-            within = rows[wanted] - self._edges[number]
-            name, _, keys_at, _ = self._batches[number]
+        batches = np.searchsorted(self._edges, ordered, side="right") - 1
+        # A map of a local file reads only the pages that are touched. A remote read is of a whole range.
+        reach = self.rows if self.folder.is_local else REMOTE_GAP_BYTES // (2 * self.dimension)
+        breaks = (np.diff(batches, prepend=-1) > 0) | (np.diff(ordered, prepend=0) > reach)
+        for start, stop in itertools.pairwise([*np.flatnonzero(breaks), len(rows)]):
+            name, _, keys_at, _ = self._batches[batches[start]]
+            within = ordered[start:stop] - self._edges[batches[start]]
             first, count = int(within[0]), int(within[-1] - within[0]) + 1
-            offset = keys_at + 2 * self.dimension * first
-            block = self._read(name, offset, np.float16, count * self.dimension)
-            keys[wanted] = block.reshape(count, -1)[within - first]
+            block = self._read(name, keys_at + 2 * self.dimension * first, np.float16, count * self.dimension)
+            keys[order[start:stop]] = block.reshape(count, -1)[within - first]
         return keys
 
     def _read(self, name: str, offset: int, dtype: type, count: int) -> np.ndarray:

@@ -111,17 +111,17 @@ class Saver:
 
     def _scored(self, given: dict[str, Any]) -> Tensor:
         """Which keys become rows: (batch, length) for an encoder-decoder, else (batch, length - 1)."""
-        pairs = self._settings.windowing.encoder_decoder
-        scored, mask = (
-            given["labels"] != IGNORED,
-            given.get("decoder_attention_mask" if pairs else "attention_mask"),
-        )
-        real = mask.bool() if mask is not None and mask.ndim == 2 else torch.ones_like(scored)
+        pairs, config = self._settings.windowing.encoder_decoder, self._model.config
+        scored: Tensor = given["labels"] != IGNORED
+        mask = given.get("decoder_attention_mask" if pairs else "attention_mask")
+        real: Tensor = mask.bool() if mask is not None and mask.ndim == 2 else torch.ones_like(scored)
         if pairs:
-            return scored & real  # type: ignore[no-any-return]
+            # A tokenizer pads targets with its pad token, and gives no mask for them.
+            padding = IGNORED if config.pad_token_id in (None, config.eos_token_id) else config.pad_token_id
+            return scored & real & given["labels"].ne(padding)  # type: ignore[no-any-return]
         if given.get("position_ids") is not None:
             scored &= given["position_ids"] != 0  # where documents are packed, one starts here
-        return (scored & real)[:, 1:] & real[:, :-1]  # type: ignore[no-any-return]
+        return (scored & real)[:, 1:] & real[:, :-1]
 
     def _exchange(self, samples: list[Sample] | None) -> bool:
         """Pass this rank's samples to the main one. Returns whether any rank had a batch."""

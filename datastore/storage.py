@@ -182,6 +182,12 @@ def split_file(location: Location) -> tuple[Folder, str]:
     return folder, name
 
 
+def require_new_file(location: Location, flag: str) -> None:
+    folder, name = split_file(location)
+    if folder.exists(name):
+        raise UserError(f"{flag} {location} exists, and is left untouched. Delete it, or give a new name.")
+
+
 def _may_pass(error: BaseException) -> bool:
     return (
         isinstance(error, Exception)

@@ -7,6 +7,7 @@ from typing import Any
 
 import faiss
 
+from datastore.checksums import checksum
 from datastore.launch import run_on_ranks
 from datastore.progress import human_bytes, say
 from datastore.ranks import Ranks
@@ -16,7 +17,7 @@ from index.config import IndexOptions, memory_budget
 from index.fill import Filler
 from index.recall import NEAREST, QUERIES, Exam, set_effort
 from index.recipe import Recipe, choose, over_budget, parse
-from index.record import IndexRecord, checksum, is_whole, load_record, make_current, written
+from index.record import IndexRecord, is_whole, load_record, make_current, written
 
 MOST_GROWTH = 4
 """An index is extended to this many times the rows it was trained on, and then trained anew."""
@@ -53,10 +54,9 @@ class IndexResult:
         )
 
 
-def make_index(options: IndexOptions) -> IndexResult:
+def make_index(options: IndexOptions) -> IndexResult | None:
     """Index a store, or do what is left of that. Under a launcher, only the main rank has a result."""
-    result: IndexResult = run_on_ranks(_job, options)
-    return result
+    return run_on_ranks(_job, options)
 
 
 def _job(options: IndexOptions, ranks: Ranks) -> IndexResult | None:
@@ -142,9 +142,7 @@ class _Build:
             return False
         exam = Exam(self.table, old.metric, self.ranks.device, old.seed, start=old.trained_rows)
         if drifted := (recall := exam.recall(index, among=NEAREST)) < old.trained_recall - MOST_DRIFT:
-            say(
-                f"Recall at {NEAREST} fell from {old.trained_recall:.2f} to {recall:.2f} on new rows. Retraining."
-            )
+            say(f"New rows' recall at {NEAREST} is {recall:.2f}, not {old.trained_recall:.2f}. Retraining.")
         return drifted
 
 

@@ -33,7 +33,7 @@ class TunedIndex(IndexResult):
 
 def build_index(options: BuildIndexOptions) -> TunedIndex | None:
     """Index a store and tune its mixing. Under a launcher, only the main rank has a result."""
-    built: IndexResult | None = make_index(options)
+    built = make_index(options)
     if built is None:
         return None
     return TunedIndex(**vars(built), tuning=_tuned(options).tuning if options.tune else None)
@@ -55,6 +55,8 @@ def _tuned(options: BuildIndexOptions) -> Tuned:
             # Left unsaved, so that the first command that has the model tunes properly.
             say(f"The index is built, but not tuned. {error}")
             return from_distances(searcher)
+        if searcher.device.type == "cuda":  # how it searches depends on the memory that the model leaves
+            searcher = Searcher(store, searcher.options, searcher.device)
         tuned = tune_on_own_text(Scorer(loaded.model, store.settings), Retriever(searcher))
     save_tuning(searcher, tuned)
     return tuned

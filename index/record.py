@@ -1,6 +1,5 @@
 """An index on disk: a FAISS file named by its checksum, and the record that makes it current."""
 
-import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import faiss
-import xxhash
 from pydantic import StringConstraints
 
 from datastore import records
@@ -68,11 +66,6 @@ def written(folder: Folder, index: Any) -> Iterator[Path]:
         except RuntimeError as error:
             raise UserError(f"Cannot write to {folder}: {error}. Free some disk, then rerun.") from error
         yield file
-
-
-def checksum(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 @contextmanager

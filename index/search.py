@@ -3,7 +3,8 @@
 import functools
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import faiss
@@ -13,11 +14,13 @@ from torch import Tensor
 
 from datastore.config import Location
 from datastore.errors import UserError
+from datastore.ranks import Ranks
 from datastore.reader import Table, open_table
 from index.config import Metric, SearchOptions, memory_budget
 from index.engines.choice import exact_is_quicker
 from index.engines.exact import ExactSearch
 from index.engines.ivf import TorchIVF
+from index.engines.split import SplitSearch
 from index.ondisk import open_on_disk
 from index.recipe import parse
 from index.record import IndexRecord, is_whole, load_record, reading
@@ -62,7 +65,7 @@ class Searcher:
         usable = None if problem else record
         self.identity = usable.checksum if usable else f"{self.table.manifest.identity()}-{self.metric}"
         self._engine = self._index_engine(usable) if usable and self._wants_index() else self._exact_engine()
-        self._values = torch.from_numpy(self.table.values)
+        self._values = self.table.values
 
     def describe(self) -> dict[str, Any]:
         """How it searches: `mode` (index, rescored or exact), `metric`, `factory`, `nprobe` and `recall`."""
@@ -80,10 +83,29 @@ class Searcher:
         distances, ids = self._engine(queries, k)
         if self._description["mode"] == "rescored":
             distances, ids = self._rescore(queries, ids.to(queries.device))
-        values = self._values[ids.cpu()].to(queries.device).long()
+        rows = ids.cpu().numpy()
+        values = torch.from_numpy(self._values.take(rows)).to(queries.device).long()
         distances, ids = distances.to(queries.device), ids.to(queries.device)
-        missing = ids < 0
-        return Neighbours(distances.masked_fill_(missing, torch.inf), ids, values.masked_fill_(missing, 0))
+        if rows.min() < 0:
+            distances, values = distances.masked_fill(ids < 0, torch.inf), values.masked_fill(ids < 0, 0)
+        return Neighbours(distances, ids, values)
+
+    @contextmanager
+    def shared_by(self, ranks: Ranks) -> Iterator[None]:
+        """In this block, ranks that search exactly each hold only a share of the keys.
+
+        Every rank must enter it, and exchange nothing else with the others until it has left.
+        """
+        if ranks.count == 1 or not all(ranks.numbers(int(self._description["mode"] == "exact"))):
+            yield
+            return
+        split = SplitSearch(self.table, self.metric, ranks)
+        self._engine = split.search
+        try:
+            yield
+            split.finish()
+        finally:
+            self._engine = self._exact_engine()
 
     def _checked(self, queries: Tensor | np.ndarray) -> Tensor:
         if not isinstance(queries, Tensor):

@@ -1,6 +1,7 @@
 """Search once for tokens whose answers are known, and keep what is needed to fit the mixing."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -100,15 +101,30 @@ def corpus_excerpts(span: Span) -> list[Excerpt]:
 
 def own_excerpts(text: StoredText) -> list[Excerpt]:
     """Pieces spread evenly over the store's text, each hiding the rows that would give its answers away."""
-    excerpts, total = {}, sum(map(len, text.ranges.values()))
-    tokens = min(max(total // 8, FEWEST_OWN_TOKENS), MOST_OWN_TOKENS)
+    corpora = list(text.ranges.values())
+    edges = np.cumsum([0, *map(len, corpora)])
+    tokens = min(max(edges[-1] // 8, FEWEST_OWN_TOKENS), MOST_OWN_TOKENS)
     # A window's context costs the same for few rows as for many, so an excerpt is no shorter than the stride.
     length = min(max(tokens // OWN_EXCERPTS, text.store.settings.windowing.stride), EXCERPT_ROWS)
-    for rows in text.ranges.values():
-        for offset in _spread(len(rows), round(tokens / length * len(rows) / total)):
-            first, span = text.span(rows[offset], length)
-            excerpts[first] = Excerpt(span, _hidden_ranges(text, range(first, first + len(span.positions))))
-    return list(excerpts.values())
+    excerpts, rows = [], range(0)
+    for offset in _spread(edges[-1], tokens // length):
+        corpus = np.searchsorted(edges, offset, side="right") - 1
+        first, span = text.span(corpora[corpus][offset - edges[corpus]], length)
+        if first >= rows.stop:  # no row twice, or held-out text would be fitted on
+            rows = range(first, first + len(span.positions))
+            excerpts.append(Excerpt(span, _hidden_ranges(text, rows)))
+    return excerpts
+
+
+def copied(examples: Examples) -> Tensor:
+    """(n,) bool: the excerpts that stand in the store a second time, where hiding their own rows is no use.
+
+    Their nearest neighbour is nearly always right, even where the model is not sure.
+    """
+    unsure = examples.base < math.log(0.5)
+    right = unsure & (examples.evidence.neighbours.values[:, 0] == examples.values)
+    hits, chances = (examples.excerpts.bincount(part.float()) for part in (right, unsure))
+    return (hits > 0.85 * chances)[examples.excerpts]
 
 
 def _hidden_ranges(text: StoredText, rows: range) -> np.ndarray:
@@ -134,7 +150,7 @@ def invented_excerpts(scorer: Scorer) -> list[Excerpt]:
     """Text sampled from the model. No store can help with it, so it teaches the gate when to stay out."""
     model, windowing = scorer.model, scorer.settings.windowing
     start = windowing.bos if windowing.bos is not None else model.generation_config.bos_token_id
-    if windowing.encoder_decoder or start is None:
+    if windowing.encoder_decoder or start not in range(len(model.get_input_embeddings().weight)):
         return []
     device = scorer.extractor.device
     random = torch.Generator(device).manual_seed(0)

@@ -94,6 +94,8 @@ class GenerateOptions(StoredModelOptions, MixOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "max_new_tokens", "beams")
+        if self.top_p < 1 and not self.sample:
+            raise UserError("--top-p applies only to sampling. Add --sample, or leave it out.")
         if not 0 < self.top_p <= 1:
             raise UserError(f"--top-p is {self.top_p}. Give a number above 0 and at most 1.")
 

@@ -14,22 +14,20 @@ import torch
 from datastore.config import Location
 from datastore.corpus.documents import pair_texts
 from datastore.corpus.sources import find_sources, locations
-from datastore.errors import UserError
 from datastore.launch import run_on_ranks
 from datastore.model import LoadedModel
 from datastore.progress import progress, say
 from datastore.ranks import Ranks
 from datastore.reader import Store
-from datastore.storage import split_file
+from datastore.storage import require_new_file, split_file
 from datastore.windows import OPENS, Span
 from index.lm.augmented import Augmented
 from index.lm.config import EvalOptions
 from index.lm.mix import Plain
 from index.lm.overlap import overlapping
 from index.lm.report import Evaluation
-from index.lm.scoring import Predictions, load_stored_model, read_span
+from index.lm.scoring import Predictions, open_stored, read_span, with_stored_fields
 from index.lm.translate import translation_scores
-from index.search import Searcher
 
 SCORES = ("base_log_prob", "knn_log_prob", "weight", "nearest_distance")
 PIECE_BATCHES = 4
@@ -43,12 +41,12 @@ def evaluate(options: EvalOptions) -> Evaluation | None:
 
 def _evaluate(options: EvalOptions, ranks: Ranks) -> Evaluation | None:
     store = Store(options.store)
+    options = with_stored_fields(options, store)
     sources = find_sources(cast(Sequence[str], options.corpus), options)
     pairs = list(pair_texts(sources, options)) if options.translate else []
     if options.per_token:
-        _check_per_token(options.per_token)
-    searcher = Searcher(store, options, ranks.device)
-    loaded = load_stored_model(store.settings, options, ranks.device)
+        require_new_file(options.per_token, "--per-token")
+    loaded, searcher = open_stored(store, options, options, ranks.device)
     span = read_span(sources, loaded, store.settings, options)
     augmented = Augmented(loaded.model, searcher, options, [source.digest() for source in sources], ranks)
     began = time.perf_counter()
@@ -82,9 +80,11 @@ def score_span(span: Span, augmented: Augmented, ranks: Ranks) -> np.ndarray:
     """(rows, len(SCORES)) float32 on the main rank. The pieces are the same for any number of ranks."""
     pieces = span.split(PIECE_BATCHES * augmented.scorer.extractor.batch_tokens)
     own = ranks.share(pieces)
-    with progress(
-        "Evaluating", sum(len(piece.positions) for piece in own), "tokens", show=ranks.is_main
-    ) as bar:
+    tokens = sum(len(piece.positions) for piece in own)
+    with (
+        augmented.searcher.shared_by(ranks),
+        progress("Evaluating", tokens, "tokens", show=ranks.is_main) as bar,
+    ):
         results = [_score_piece(piece, augmented, bar) for piece in own]
     gathered = ranks.gather(results)
     ordered = [gathered[n % ranks.count][n // ranks.count] for n in range(len(pieces) if gathered else 0)]
@@ -139,14 +139,6 @@ def _settings(augmented: Augmented) -> dict[str, Any]:
         | {"context": settings.windowing.context, "stride": settings.windowing.stride}
         | {"dtype": str(augmented.model.dtype).removeprefix("torch.")}
     )
-
-
-def _check_per_token(location: Location) -> None:
-    folder, name = split_file(location)
-    if folder.exists(name):
-        raise UserError(
-            f"--per-token {location} exists, and is left untouched. Delete it, or give a new name."
-        )
 
 
 def _write_per_token(location: Location, columns: dict[str, np.ndarray], loaded: LoadedModel) -> None:

@@ -45,6 +45,7 @@ def sweep(examples: Examples) -> Surface:
     return Surface(temperatures, WEIGHTS, (totals / -len(examples.base)).exp().cpu())
 
 
+@torch.inference_mode(False)
 def fit_gate(examples: Examples, foreign: Examples, start: Plain) -> Gate:
     """Learn to predict the examples, and to leave the model alone on foreign text."""
     own, device = len(examples.base), examples.base.device

@@ -16,8 +16,20 @@ from datastore.settings import context_limit
 from index.lm.augmented import Augmented
 from index.lm.config import GenerateOptions
 from index.lm.model import KnnLM
-from index.lm.scoring import load_stored_model
-from index.search import Searcher
+from index.lm.scoring import open_stored, stored_reading
+
+# A checkpoint's own decoding settings are for its task, and would hide what the store does.
+_PLAIN_DECODING = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "repetition_penalty": 1.0,
+    "length_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "max_length": None,
+    "num_return_sequences": 1,
+    "return_dict_in_generate": False,
+}
 
 
 @dataclass(frozen=True)
@@ -34,9 +46,9 @@ class Generated:
 def generate(options: GenerateOptions) -> Generated:
     """Continue a prompt with the store's help."""
     store, device = Store(options.store), Ranks(alone=True).device
-    searcher = Searcher(store, options, device)
-    loaded = load_stored_model(store.settings, options, device)
-    prompt = encode_prompt(loaded, options.prompt)
+    loaded, searcher = open_stored(store, options, options, device)
+    prefix = stored_reading(store).source_prefix if store.settings.windowing.encoder_decoder else ""
+    prompt = encode_prompt(loaded, prefix + options.prompt.removeprefix(prefix))
     if (room := room_after(loaded, prompt)) is not None and options.max_new_tokens > room:
         raise UserError(
             f"The prompt has {len(prompt):,} tokens, which leaves the model room for {max(room, 0):,} more. "
@@ -97,19 +109,13 @@ def continue_prompts(
         padding_side="right" if pairs else "left",
     ).to(model.device)
     pad = loaded.tokenizer.pad_token_id
-    settings = {
-        "do_sample": False,
-        "temperature": 1.0,
-        "repetition_penalty": 1.0,
-        "max_length": None,
-    } | settings
     sequences = model.generate(
         padded.clamp(min=0),
         attention_mask=(padded >= 0).long(),
         max_new_tokens=max_new_tokens,
         eos_token_id=sorted(stops) or None,
         pad_token_id=min(stops, default=0) if pad is None else pad,
-        **settings,
+        **_PLAIN_DECODING | settings,
     )
     new = sequences[:, 1 if pairs else padded.shape[1] :].tolist()
     return [ids[: next((n + 1 for n, token in enumerate(ids) if token in stops), None)] for ids in new]

@@ -1,7 +1,8 @@
 """Run the model over text, and give each token's prediction with the key to search for."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,10 +16,16 @@ from datastore.hook import KeyHook
 from datastore.keys import KeyExtractor, decoder_inputs
 from datastore.manifest import Settings
 from datastore.model import LoadedModel, load_model
+from datastore.plan import load_plans
+from datastore.reader import Store
 from datastore.tokenise import require_rows
 from datastore.windows import TOKEN, Span
+from index.config import SearchOptions
 from index.lm.config import StoredModelOptions
 from index.lm.evidence import HISTORY, NO_TOKEN, histories
+from index.search import Searcher
+
+Reading = TypeVar("Reading", bound=CorpusOptions)
 
 # The most logits that a batch may hold.
 BATCH_LOGITS = 1 << 29
@@ -65,8 +72,8 @@ class Scorer:
 
         # The head costs as much as the blocks, so it sees only the positions that are scored.
         with (
-            self.model.get_output_embeddings().register_forward_pre_hook(only_picks),
             KeyHook(self.model, self.settings.layer) as hook,
+            self.model.get_output_embeddings().register_forward_pre_hook(only_picks),
         ):
             logits = self.extractor.forward(batch.inputs).logits.flatten(0, 1).float().to(picks.device)
             keys = hook.take(1)[0].to(picks.device)[picks]
@@ -91,6 +98,33 @@ def load_stored_model(settings: Settings, options: StoredModelOptions, device: t
     loaded = load_model(options.model or settings.model, options, device)
     settings.check_model(loaded.name, loaded.fingerprint)
     return loaded
+
+
+def open_stored(
+    store: Store, loading: StoredModelOptions, search: SearchOptions, device: torch.device
+) -> tuple[LoadedModel, Searcher]:
+    """The model comes first, since how a GPU searches depends on the memory that is left."""
+    return load_stored_model(store.settings, loading, device), Searcher(store, search, device)
+
+
+def stored_reading(store: Store) -> CorpusOptions:
+    """How the store's first corpus of pairs was read."""
+    names = ("source_field", "target_field", "source_prefix")
+    plans = load_plans(store.folder)
+    given = (
+        {name: plan.origin.options[name] for name in names if name in plan.origin.options} for plan in plans
+    )
+    return CorpusOptions(**next(filter(None, given), {}))
+
+
+def with_stored_fields(options: Reading, store: Store) -> Reading:
+    """Pairs get the store's prefix, and an encoder-decoder's its fields, unless others are given."""
+    stored = stored_reading(store)
+    if store.settings.windowing.encoder_decoder and not (options.source_field or options.parallel):
+        options = replace(options, source_field=stored.source_field, target_field=stored.target_field)
+    if options.source_field or options.parallel:
+        return replace(options, source_prefix=options.source_prefix or stored.source_prefix)
+    return options
 
 
 def read_span(

@@ -17,7 +17,7 @@ from datastore.reader import Rows, Store
 from datastore.storage import Folder, split_file
 from index.lm.config import TargetsOptions
 from index.lm.mix import shares
-from index.lm.tuning import from_distances, load_tuning
+from index.lm.tuning import tuned_temperature
 from index.search import Neighbours, Searcher
 
 SCHEMA = pa.schema(
@@ -56,9 +56,7 @@ def write_targets(options: TargetsOptions) -> Targets:
 def _write(options: TargetsOptions, ranks: Ranks) -> Targets:
     store = Store(options.store)
     searcher = Searcher(store, options, ranks.device)
-    temperature = options.temperature or ranks.from_main(
-        lambda: (load_tuning(searcher) or from_distances(searcher)).tuning.temperature
-    )
+    temperature = options.temperature or ranks.from_main(lambda: tuned_temperature(searcher))
     made_by = {"index": searcher.identity, "k": options.k, "temperature": temperature} | searcher.describe()
     schema = SCHEMA.with_metadata({"knn-datastore": json.dumps(made_by)})
     folder, name = split_file(options.out)
@@ -69,7 +67,8 @@ def _write(options: TargetsOptions, ranks: Ranks) -> Targets:
     began = time.perf_counter()
     missing = ranks.from_main(lambda: _missing(folder, name, parts, list(spans), schema))
     own = ranks.share(missing)
-    with progress("Targets", sum(len(spans[part]) for part in own), show=ranks.is_main) as bar:
+    rows = sum(len(spans[part]) for part in own)
+    with searcher.shared_by(ranks), progress("Targets", rows, show=ranks.is_main) as bar:
         for part in own:
             batches = _search(store.batches(spans[part].start, spans[part].stop), searcher, temperature)
             _publish(parts, part, schema, batches)

@@ -26,7 +26,11 @@ def translation_scores(
     size = max(1, BATCH_SEQUENCES[ranks.device.type] // beams)
     batches = ranks.share([examples[start : start + size] for start in range(0, len(examples), size)])
     outputs: dict[str, list[tuple[str, str]]] = {"base": [], "knn": []}
-    with progress("Translating", 2 * sum(map(len, batches)), "sentences", show=ranks.is_main) as bar:
+    count = 2 * sum(map(len, batches))
+    with (
+        augmented.searcher.shared_by(ranks),
+        progress("Translating", count, "sentences", show=ranks.is_main) as bar,
+    ):
         for side, mixing in (("base", nullcontext()), ("knn", KnnLM(loaded.model, augmented))):
             with mixing:
                 for batch in batches:

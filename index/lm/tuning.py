@@ -12,21 +12,23 @@ import xxhash
 
 from datastore import records
 from datastore.errors import UserError
+from datastore.progress import say
 from datastore.reader import Store
 from datastore.storage import Folder
 from datastore.text import StoredText
-from index.lm.calibrate import Excerpt, collect, invented_excerpts, own_excerpts
+from index.lm.calibrate import Excerpt, collect, copied, invented_excerpts, own_excerpts
 from index.lm.evidence import Retriever
 from index.lm.fit import Surface, fit_gate, perplexity, sweep
 from index.lm.gate import Gate
 from index.lm.mix import Mixer, Plain, natural_temperature
 from index.lm.scoring import Scorer
+from index.record import load_record
 from index.search import Neighbours, Searcher
 
 DEFAULT_WEIGHT = 0.25
 FEWEST_ROWS = 4096
 """A smaller store has too little text to tune on."""
-FEWEST_GATE_TOKENS = 1024
+FEWEST_TOKENS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +54,11 @@ class Tuning:
         plain = f"T {self.temperature:.4g}, λ {self.weight:.3g}"
         if self.source == "distances":
             return f"Mixing: {plain}, from the store's distances. `knn-lm tune STORE CORPUS` can do better."
-        gate = f", gate {self.gate_perplexity:.2f}" if self.gate_perplexity else ""
         return (
             f"Mixing: {'a gate' if self.gate else plain}, tuned on {self.tokens:,} tokens of "
             f"{'the corpus' if self.source == 'corpus' else 'the store'}. Held-out perplexity: "
-            f"base {self.base_perplexity:.2f}, plain ({plain}) {self.plain_perplexity:.2f}{gate}."
+            f"base {self.base_perplexity:.2f}, plain ({plain}) {self.plain_perplexity:.2f}, "
+            f"gate {self.gate_perplexity:.2f}."
         )
 
 
@@ -81,16 +83,23 @@ def tune_on(
     began = time.perf_counter()
     examples = collect(excerpts + invented_excerpts(scorer), scorer, retriever)
     searched = time.perf_counter()
-    real, spare = examples.excerpts < len(excerpts), examples.excerpts % 5 == 2
-    fitting = examples.select(real & ~spare)
-    held_out = examples.select(real & spare) if (real & spare).any() else fitting
+    invented = examples.excerpts >= len(excerpts)
+    real = ~invented if digests else ~invented & ~copied(examples)
+    if real.sum() < FEWEST_TOKENS:
+        return from_distances(retriever.searcher)
+    # Whole excerpts are held out where there are enough, as a token's neighbours in the text are like it.
+    numbers = examples.excerpts[real].unique()
+    spare = (
+        torch.isin(examples.excerpts, numbers[2::5])
+        if len(numbers) > 4
+        else real.cumsum(0) > 0.8 * real.sum()
+    )
+    fitting, held_out = examples.select(real & ~spare), examples.select(real & spare)
     surface = sweep(fitting)
-    plain, gate = surface.best(), None
-    plain_perplexity, gate_perplexity = perplexity(held_out, plain), None
-    if len(fitting.base) >= FEWEST_GATE_TOKENS and held_out is not fitting:
-        gate = fit_gate(fitting, examples.select(~real), plain)
-        gate_perplexity = perplexity(held_out, gate)
-    better = gate_perplexity is not None and gate_perplexity < plain_perplexity
+    plain = surface.best()
+    gate = fit_gate(fitting, examples.select(invented), plain)
+    plain_perplexity, gate_perplexity = perplexity(held_out, plain), perplexity(held_out, gate)
+    better = gate_perplexity < plain_perplexity
     tuning = Tuning(
         source="corpus" if digests else "own text",
         temperature=plain.temperature,
@@ -104,7 +113,7 @@ def tune_on(
         fit_seconds=time.perf_counter() - searched,
         digests=tuple(digests),
     )
-    return Tuned(tuning, gate if better else None, surface)
+    return Tuned(tuning, gate.cpu() if better else None, surface)
 
 
 def tunable_text(searcher: Searcher) -> StoredText | None:
@@ -128,9 +137,13 @@ def from_distances(searcher: Searcher) -> Tuned:
     return Tuned(Tuning(source="distances", temperature=natural_temperature(others), weight=DEFAULT_WEIGHT))
 
 
+def _prefix(identity: str) -> str:
+    return f"tuning-{xxhash.xxh3_64_hexdigest(identity.encode())}"
+
+
 def _place(searcher: Searcher) -> tuple[Folder, str, str]:
     """The folder, what all current tunings' names start with, and the name for this way of searching."""
-    current = f"tuning-{xxhash.xxh3_64_hexdigest(searcher.identity.encode())}"
+    current = _prefix(searcher.identity)
     search = searcher.describe()
     name = f"{current}-{search['mode']}-k{searcher.options.k}-p{search['nprobe'] or 0}"
     return searcher.table.indexes / searcher.options.index, current, name
@@ -141,9 +154,22 @@ def save_tuning(searcher: Searcher, tuned: Tuned) -> None:
     if tuned.gate:
         folder.write(f"{name}.safetensors", safetensors.torch.save(tuned.gate.state_dict()))
     records.save(folder, f"{name}.json", tuned.tuning)
+    index = load_record(folder)
+    wanted = (current, _prefix(index.checksum)) if index else current
     for old in folder.sizes():
-        if old.startswith("tuning-") and not old.startswith(current):
+        if old.startswith("tuning-") and not old.startswith(wanted):
             folder.remove(old)
+
+
+def tuned_temperature(searcher: Searcher) -> float:
+    """Of this way of searching, or else of any tuning of this index: T depends little on k."""
+    folder, current, name = _place(searcher)
+    saved = [file for file in folder.sizes() if file.startswith(current) and file.endswith(".json")]
+    for file in (f"{name}.json", *saved):
+        if tuning := records.load(folder, file, Tuning):
+            return tuning.temperature
+    say("The store is not tuned, so the temperature comes from its distances.")
+    return from_distances(searcher).tuning.temperature
 
 
 def load_tuning(searcher: Searcher) -> Tuned | None:

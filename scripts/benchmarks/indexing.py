@@ -18,6 +18,7 @@ from datastore.reader import Table, open_table
 from index.build import make_index
 from index.config import IndexOptions, SearchOptions
 from index.search import Searcher
+from scripts.benchmarks.queries import held_out_queries
 
 K = 1024
 
@@ -36,8 +37,6 @@ class Options:
     """Searches are timed this often, in turns, and the quickest counts."""
     baseline: bool = True
     """Build the usual recipe too."""
-    baseline_sample: int = 1_000_000
-    """The most keys that it trains on. Fewer make its build time a lower bound."""
 
 
 def held_out(options: Options) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -46,8 +45,6 @@ def held_out(options: Options) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         with np.load(options.cache) as cached:
             found = cached["queries"], cached["values"], cached["base"]
     else:
-        from index.lm.evaluate import held_out_queries
-
         found = held_out_queries(options.store, options.held_out, options.max_tokens)
         if options.cache:
             np.savez(options.cache, queries=found[0], values=found[1], base=found[2])
@@ -55,17 +52,25 @@ def held_out(options: Options) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return queries, values, base
 
 
-def usual_index(table: Table, most_keys: int) -> Any:
-    """8-bit IVFPQ with 64 bytes a row and 32 probes."""
+def train_usual(table: Table) -> Any:
+    """8-bit IVFPQ with 64 bytes a row and 32 probes, trained on up to a million keys."""
     lists = 4096 if table.rows >= 1_000_000 else 1024
     index = faiss.index_factory(table.dimension, f"IVF{lists},PQ64np")
-    sample = np.random.default_rng(0).permutation(table.rows)[:most_keys]
+    sample = np.random.default_rng(0).permutation(table.rows)[:1_000_000]
     index.train(table.take(sample).astype(np.float32))
-    for start in range(0, table.rows, 100_000):
-        keys = [batch.keys for batch in table.batches(start, start + 100_000)]
-        index.add(np.concatenate(keys, dtype=np.float32))
     index.nprobe = 32
     return index
+
+
+def fill_usual(index: Any, table: Table, rows: int) -> Any:
+    for start in range(0, rows, 100_000):
+        keys = [batch.keys for batch in table.batches(start, min(rows, start + 100_000))]
+        index.add(np.concatenate(keys, dtype=np.float32))
+    return index
+
+
+def usual_index(table: Table) -> Any:
+    return fill_usual(train_usual(table), table, table.rows)
 
 
 def best_perplexity(distances: torch.Tensor, hits: torch.Tensor, base: torch.Tensor) -> float:
@@ -122,7 +127,7 @@ def run(options: Options) -> dict[str, Any]:
         "bytes_per_row": built.bytes / table.rows,
     }
     if options.baseline:
-        usual, seconds = timed(usual_index, table, options.baseline_sample)
+        usual, seconds = timed(usual_index, table)
         searches["usual"] = usual.search
         figures["usual"] = {
             "seconds": seconds,

@@ -1,5 +1,6 @@
 """What a build accepts, refuses and leaves behind."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -205,3 +206,25 @@ def test_help_imports_nothing_heavy(command):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "tyro" in imported
     assert not imported & {"torch", "numpy", "faiss", "pyarrow", "transformers"}
+
+
+@pytest.mark.parametrize("options", [{}, {"max_tokens": 900}])
+def test_rows_are_never_appended_twice(job, store, tmp_path, options):
+    corpus = [job.corpus] if options else [job.corpus, write_jsonl(tmp_path / "new.jsonl", ["a cat"])]
+
+    with pytest.raises(UserError, match="rows from .*corpus.jsonl. Pass --append with only the new files"):
+        build_datastore(BuildOptions(corpus=corpus, out=store, append=True, **options))
+
+    job.check(store)
+
+
+def test_another_vocabulary_is_refused(job, store, tmp_path):
+    model = shutil.copytree(job.options["model"], tmp_path / "model")
+    file = model / "tokenizer.json"
+    spec = json.loads(file.read_text())
+    ids = spec["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    file.write_text(json.dumps(spec))
+
+    with pytest.raises(UserError, match="tokenizer of .* differ"):
+        build_datastore(BuildOptions(corpus=iter(["a cat"]), model=model, out=store, append=True))

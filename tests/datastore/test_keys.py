@@ -215,6 +215,7 @@ def test_a_layer_by_path(build, tiny_model):
     [
         ("bert", {}, "masked language model"),
         ("gpt2", {"layer": "nowhere"}, "no module nowhere.*transformer.h.1.mlp"),
+        ("gpt2", {"layer": "transformer.h.1.mlp.act"}, "no module .* with weights"),
         ("gpt2", {"layer": "transformer.h"}, "never ran"),
         ("gpt2", {"layer": "transformer.wte"}, "not one vector per token"),
         ("t5", {"layer": "encoder.block.1"}, "not one vector per token"),

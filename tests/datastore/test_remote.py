@@ -113,11 +113,14 @@ def test_of_two_rival_corpora_one_is_refused(s3, job, tmp_path):
     assert run_json("knn-lm", "verify", "s3://bucket/rivals")["rows"] == winner.result()["rows"]
 
 
-def test_a_filesystem_that_publishes_by_renaming(job):
+def test_a_filesystem_that_publishes_by_renaming(job, monkeypatch):
     store = "memory://renaming"
 
     build_datastore(BuildOptions(**job.options | {"corpus": iter(job.texts[:2])}, out=store))
     build_datastore(BuildOptions(corpus=iter(job.texts[2:]), out=store, append=True))
 
     assert_same_keys(np.concatenate([batch.keys for batch in Store(store).batches()]), job.keys)
+    monkeypatch.setattr("datastore.reader.REMOTE_GAP_BYTES", 200)
+    rows = np.array([900, 3, 4, 40, 3, 0])
+    assert_same_keys(Store(store).take(rows), job.keys[rows])
     assert Store(store).values.tolist() == job.values.tolist()

@@ -37,7 +37,7 @@ def test_an_encoder_decoder_is_not_shifted(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("datastore.saver.BATCH_BYTES", 1)
     monkeypatch.setattr("datastore.saver.SHARD_BYTES", 400)
     model, _ = load(tiny_model("t5"))
-    sources, labels = torch.tensor([[5, 6, 7], [8, 9, 2]]), torch.tensor([[11, 12, 2], [13, 2, -100]])
+    sources, labels = torch.tensor([[5, 6, 7], [8, 9, 2]]), torch.tensor([[11, 12, 2], [13, 2, 0]])
 
     with Saver(model, tmp_path):
         for _ in range(3):

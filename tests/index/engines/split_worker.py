@@ -21,10 +21,13 @@ for store, metric, k in [("large", "l2", 20), ("large", "ip", 900), ("tiny", "l2
     found = engine.search(queries, k)
     results |= {f"{store}-{metric}-{name}": part.cpu() for name, part in zip("di", found, strict=True)}
 try:
-    engine.search(queries * torch.nan if ranks.is_main else queries, 1)
+    engine.search(queries, 1 + ranks.index)
 except UserError as error:
     results["error"] = str(error)
 results["none"] = engine.search(queries[:0], 1)[1].cpu()
+if ranks.is_main:  # the others have finished by then
+    results["last"] = engine.search(queries, 5)[1].cpu()
+engine.finish()
 np.savez(folder / f"found-{ranks.index}.npz", **results)
 # Gloo's threads can abort a process that exits with its group still open.
 if torch.distributed.is_initialized():

@@ -43,7 +43,8 @@ def test_ranks_get_exact_answers_to_their_own_queries(tmp_path, backend, counts)
             assert answer[1].shape == (len(share), k)
             if len(share):
                 cases.assert_exact(answer, stores[store], share, metric, k)
-        assert ("Another rank" if rank else "NaN") in str(found["error"])
+        assert len(counts) == 1 or "the same k" in str(found["error"])
+        assert rank or found["last"].tolist() == found["tiny-l2-i"].tolist()
         assert found["none"].shape == (0, 1)
 
 

@@ -95,6 +95,15 @@ def test_any_number_of_ranks_gives_the_same_result(world):
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("tokens", [40, 3000])
+def test_ranks_that_split_the_keys_give_the_same_result(world, tokens):
+    command = ["knn-lm", "eval", world.store, world.valid, "--exact", "--k", "64", "--max-tokens", tokens]
+
+    alone, split = (run_ranks(ranks, *command, "--temperature", 2, "--weight", 0.3) for ranks in (1, 3))
+
+    assert split["knn_perplexity"] == pytest.approx(alone["knn_perplexity"], rel=1e-5)
+
+
 def test_the_text_output_shows_both_sides_and_the_settings(world):
     command = ["knn-lm", "eval", world.store, world.test, "--exact", "--temperature", "2", "--weight", "0.5"]
     result, text = run_json(*command), Process(*command).wait().stdout
@@ -178,6 +187,6 @@ def test_pairs_are_scored_as_transformers_scores_them(pairs_world):
     )
     batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
 
-    result = run(pairs_world.store, pairs, **pairs_world.fields)
+    result = run(pairs_world.store, pairs)  # the store knows the fields
 
     assert result.base_perplexity == pytest.approx(model(**batch).loss.exp().item(), rel=1e-4)

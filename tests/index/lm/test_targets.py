@@ -55,6 +55,7 @@ def test_the_format_is_that_of_the_peer(shared, world, tmp_path):
     assert read(tmp_path / "out").schema.equals(
         read(shared / "peers/memory-decoder/knn_gpt2_train_768.arrow").schema
     )
+    assert result.temperature == world.index.tuning.temperature
     assert result.rows == len(read(tmp_path / "out"))
 
 

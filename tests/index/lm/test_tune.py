@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datastore import BuildOptions, Store, build_datastore
+from datastore import BuildOptions, Store, UserError, build_datastore
 from datastore.text import StoredText
 from index import BuildIndexOptions, EvalOptions, Searcher, TuneOptions, build_index, evaluate, tune
-from index.lm.calibrate import Excerpt, collect, own_excerpts
+from index.lm.calibrate import Excerpt, collect, invented_excerpts, own_excerpts
 from index.lm.evidence import HISTORY, SUFFIX, Evidence, Retriever
 from index.lm.mix import Plain
 from index.lm.rarity import Rarity
@@ -177,3 +177,42 @@ def test_shared_suffixes_are_counted_as_by_hand(world):
     assert evidence.matches.tolist() == [
         [count(row, h) for row in found] for found, h in zip(ids, history, strict=True)
     ]
+
+
+def test_copies_in_the_store_do_not_mislead_the_tuning(world, tmp_path):
+    twice = iter(world.train + world.train[:35])
+    build_datastore(BuildOptions(corpus=twice, model=world.model, out=tmp_path, context=32, dtype="float32"))
+
+    build_index(BuildIndexOptions(store=tmp_path, dtype="float32"))
+
+    assert run(tmp_path, world.test).knn_perplexity < 1.5 * run(world.store, world.test).knn_perplexity
+
+
+def test_excerpts_come_from_many_small_corpora_and_never_overlap(world, tmp_path, monkeypatch):
+    monkeypatch.setattr("index.lm.calibrate.FEWEST_OWN_TOKENS", 32)
+    for number, text in enumerate(world.train[:7]):
+        options = {"append": True} if number else {"model": world.model, "context": 32}
+        build_datastore(BuildOptions(corpus=iter([text]), out=tmp_path, **options))
+    assert own_excerpts(StoredText(Store(tmp_path)))
+
+    monkeypatch.setattr("index.lm.calibrate.FEWEST_OWN_TOKENS", 9999)
+    assert (
+        sum(len(span.positions) for span, _ in own_excerpts(StoredText(Store(tmp_path))))
+        <= Store(tmp_path).rows
+    )
+
+
+def test_a_tiny_corpus_or_another_metric_leaves_the_tuning_alone(world, own_store):
+    with pytest.raises(UserError, match="too few to tune on"):
+        tune(TuneOptions(store=own_store, corpus=iter(["the cat sees a dog"])))
+    with torch.inference_mode():
+        tune(TuneOptions(store=own_store, exact=True, metric="ip", k=16))
+
+    assert load_tuning(Searcher(own_store)).tuning == world.index.tuning
+
+
+def test_a_config_whose_bos_is_outside_the_vocabulary(world):
+    model, _ = load(world.model)
+    model.generation_config.bos_token_id = 50256
+
+    assert invented_excerpts(Scorer(model, Store(world.store).settings)) == []
