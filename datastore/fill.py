@@ -15,8 +15,9 @@ from datastore.storage import Folder
 from datastore.tokens import TokenFiles
 from datastore.windows import Span
 
-# Compiling takes about a minute, and repays it only on a job with this many seconds left.
-WORTH_COMPILING = {"cuda": 240, "cpu": 1800}
+# Compiling takes about a minute, and repays it only on a job with this many seconds left. It is for GPUs:
+# torch cannot compile the packed weights that make a CPU quick.
+WORTH_COMPILING = 240
 
 
 class Piece(NamedTuple):
@@ -93,6 +94,6 @@ class Filler:
         self._pieces_done += 1
         self._rows_left -= len(keys)
         seconds_left = (time.perf_counter() - began) / len(keys) * self._rows_left
-        if self._pieces_done == 2 and seconds_left > WORTH_COMPILING[keys.device.type]:  # the first warms up
+        if keys.is_cuda and self._pieces_done == 2 and seconds_left > WORTH_COMPILING:  # the first warms up
             self.extractor.compile(span)
         return to_host(keys, span.values)

@@ -103,7 +103,7 @@ class Folder:
             yield file
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, patience: float = 0) -> Iterator[None]:
         """Keep other writers out of a local folder. The kernel frees the lock of a killed process.
 
         Remote folders have no such lock, so writers must also be safe without it.
@@ -113,7 +113,7 @@ class Folder:
             return
         import filelock
 
-        lock = filelock.FileLock(self.path(LOCK), blocking=False)
+        lock = filelock.FileLock(self.path(LOCK), timeout=patience)
         try:
             lock.acquire()
         except filelock.Timeout:

@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from datastore.errors import UserError
 from datastore.manifest import corpus_of
-from datastore.plan import load_plans
+from datastore.plan import Plan, PlannedShard, load_plans
 from datastore.reader import Store
+from datastore.storage import Folder
 from datastore.tokens import TokenFiles
 from datastore.windows import OPENS, Span
 
@@ -32,13 +33,15 @@ class StoredText:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._plans = {plan.number: plan for plan in load_plans(store.folder)}
-        self._planned = {shard.name: shard for plan in self._plans.values() for shard in plan.shards()}
+        planned = {shard.name: shard for plan in self._plans.values() for shard in plan.shards()}
         self._edges = np.cumsum([0, *(shard.rows for shard in store.manifest.shards)])
-        self._shard_span = functools.lru_cache(32)(self._read_shard)
-        self._documents = functools.lru_cache(8)(self._read_documents)
+        self._shard_span = functools.lru_cache(32)(
+            functools.partial(_read_shard, store.folder, self._plans, planned)
+        )
+        self._documents = functools.lru_cache(8)(functools.partial(_read_documents, store.folder))
         self.ranges: dict[int, range] = {}
         for start, shard in zip(self._edges.tolist(), store.manifest.shards, strict=False):
-            if shard.name in self._planned:
+            if shard.name in planned:
                 number = corpus_of(shard.name)
                 self.ranges.setdefault(number, range(start, start + self._plans[number].rows))
 
@@ -94,12 +97,14 @@ class StoredText:
         number = int(np.searchsorted(self._edges, row, side="right")) - 1
         return int(self._edges[number]), self._shard_span(self.store.manifest.shards[number].name)
 
-    def _read_shard(self, name: str) -> Span:
-        planned, plan = self._planned[name], self._plans[corpus_of(name)]
-        tokens = TokenFiles(self.store.folder, plan.parts, plan.settings.windowing)
-        _, span = tokens.span(planned.start, planned.stop + 64)  # a little more, for the last passages
-        return Span(span.tokens, span.positions[: planned.rows])
 
-    def _read_documents(self, part: str) -> tuple[np.ndarray, Any]:
-        table = pa.ipc.open_stream(self.store.folder.read(f"{part}.documents.arrow")).read_all()
-        return table["row"].to_numpy(), table["name"]
+def _read_shard(folder: Folder, plans: dict[int, Plan], shards: dict[str, PlannedShard], name: str) -> Span:
+    planned, plan = shards[name], plans[corpus_of(name)]
+    tokens = TokenFiles(folder, plan.parts, plan.settings.windowing)
+    _, span = tokens.span(planned.start, planned.stop + 64)  # a little more, for the last passages
+    return Span(span.tokens, span.positions[: planned.rows])
+
+
+def _read_documents(folder: Folder, part: str) -> tuple[np.ndarray, Any]:
+    table = pa.ipc.open_stream(folder.read(f"{part}.documents.arrow")).read_all()
+    return table["row"].to_numpy(), table["name"]

@@ -16,7 +16,7 @@ from datastore.storage import Folder
 from index.config import IndexOptions, memory_budget
 from index.fill import Filler
 from index.recall import NEAREST, QUERIES, Exam, set_effort
-from index.recipe import Recipe, choose, over_budget, parse
+from index.recipe import Recipe, choose, over_budget, parse, takes_rows_once
 from index.record import IndexRecord, is_whole, load_record, make_current, written
 
 MOST_GROWTH = 4
@@ -86,7 +86,8 @@ def _plan(table: Table, folder: Folder, options: IndexOptions) -> tuple[Recipe, 
     )
     has_room = parse(old.factory, table.dimension).size(table.rows, table.dimension) <= budget
     outgrown = table.rows > MOST_GROWTH * old.trained_rows or old.factory == "Flat" != recipe.factory
-    return recipe, old if same and has_room and not outgrown else None
+    can_grow = old.rows == table.rows or not takes_rows_once(old.factory)
+    return recipe, old if same and has_room and can_grow and not outgrown else None
 
 
 class _Build:

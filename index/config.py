@@ -10,6 +10,8 @@ from datastore.config import Location, RankOptions
 from datastore.errors import UserError, require_positive
 
 Metric = Literal["l2", "ip"]
+NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
+NAME_REMEDY = "Give up to 100 letters, digits, '.', '_' or '-', starting with a letter or digit."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,11 +85,8 @@ def memory_budget(size: str | None) -> int:
 
 
 def _check_name(flag: str, name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
-        raise UserError(
-            f"{flag} '{name}' cannot name a folder. "
-            "Give up to 100 letters, digits, '.', '_' or '-', starting with a letter or digit."
-        )
+    if not re.fullmatch(NAME, name):
+        raise UserError(f"{flag} '{name}' cannot name a folder. {NAME_REMEDY}")
 
 
 def _check_metric(metric: str) -> None:

@@ -52,8 +52,10 @@ def codec_of(index: Any) -> Codec:
         offset = centroids.mean(0)
         centroids -= offset
         codebooks -= 0 if ivf.by_residual else offset.reshape(ivf.M, 1, -1)
-    tensors = map(torch.from_numpy, (offset @ rotation, rotation, centroids, codebooks))
-    return Codec(*tensors, residual=ivf.by_residual)  # type: ignore[misc]
+    tensor = torch.from_numpy
+    return Codec(
+        tensor(offset @ rotation), tensor(rotation), tensor(centroids), tensor(codebooks), ivf.by_residual
+    )
 
 
 def list_views(ivf: Any, number: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,5 @@
 """Train an index and fill it, saving the work as it goes so that a rerun resumes."""
 
-import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +17,7 @@ from datastore.storage import Folder
 from index import fastscan, keys
 from index.codec import Codec, train_codec
 from index.config import IndexOptions
-from index.recipe import Compressed, Custom, Recipe
+from index.recipe import Compressed, Custom, Recipe, takes_rows_once
 from index.record import load_index, written
 
 PART_ROWS = 1 << 17
@@ -53,6 +52,7 @@ class Filler:
             return load_index(self.work, CHECKPOINT)
         if self.base:
             return load_index(self.folder, self.base)
+        self.work.remove()  # codes from another training would not fit this one
         index = self._train(device)
         self._save(index)
         return index
@@ -76,7 +76,7 @@ class Filler:
 
     def _fill_in_order(self, index: Any, recipe: Custom) -> None:
         chunks = keys.chunks(self.table, index.ntotal, self.table.rows, torch.device("cpu"))
-        if re.search("NSG|NNDescent", recipe.factory):  # these graphs take all their rows at once
+        if takes_rows_once(recipe.factory):
             chunks = iter([torch.cat(list(chunks))])
         saved = time.monotonic()
         with progress("Indexing", self.table.rows, done=index.ntotal) as bar:

@@ -1,13 +1,13 @@
 """Read a table's keys for indexing: a seeded sample, or a range in chunks that are read ahead."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
 from datastore.errors import UserError
 from datastore.reader import Table
+from index.engines.streaming import stream
 
 MOST_RUNS = 16_384
 CHUNK_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
@@ -33,23 +33,9 @@ def take(table: Table, rows: np.ndarray) -> torch.Tensor:
 
 
 def chunks(table: Table, start: int, stop: int, device: torch.device) -> Iterator[torch.Tensor]:
-    """The keys of rows [start, stop) as (n, d) float16 tensors, each read while the last is in use."""
+    """The keys of rows [start, stop) as (n, d) float16 tensors, read ahead of their use."""
     size = max(1, CHUNK_BYTES.get(device.type, CHUNK_BYTES["cpu"]) // (2 * table.dimension))
-
-    def read(first: int) -> torch.Tensor:
-        shape = min(size, stop - first), table.dimension
-        keys = torch.empty(shape, dtype=torch.float16, pin_memory=device.type == "cuda")
-        for batch in table.batches(first, first + len(keys)):
-            keys.numpy()[batch.start - first :][: len(batch.keys)] = batch.keys
-        return keys
-
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(read, start)
-        for first in range(start, stop, size):
-            keys = coming.result()
-            if first + size < stop:
-                coming = reader.submit(read, first + size)
-            yield _finite(keys.to(device, non_blocking=True), table)
+    return (_finite(keys, table) for _, keys in stream(table, range(start, stop), size, device))
 
 
 def _finite(keys: torch.Tensor, table: Table) -> torch.Tensor:

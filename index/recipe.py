@@ -56,6 +56,9 @@ class Custom:
             index = faiss.index_factory(dimension, self.factory, FAISS_METRICS[metric])
             if (ivf := faiss.try_extract_index_ivf(index)) and not ivf.nlist:
                 raise RuntimeError("it has no lists")
+            if isinstance(ivf := ivf and faiss.downcast_index(ivf), faiss.IndexIVFPQ):
+                # It takes minutes, and only renumbers the codes for a filter that is off by default.
+                ivf.do_polysemous_training = False
         return index
 
     def size(self, rows: int, dimension: int) -> int:
@@ -101,6 +104,11 @@ def _row_bytes(index: Any) -> int:
     with suppress(RuntimeError):
         return int(index.sa_code_size())
     return 4 * int(index.d)
+
+
+def takes_rows_once(factory: str) -> bool:
+    """Some graphs are built from all their rows at once, and cannot be extended."""
+    return bool(re.search("NSG|NNDescent", factory))
 
 
 def parse(factory: str, dimension: int) -> Recipe:

@@ -20,6 +20,7 @@ from index.config import Metric, SearchOptions, memory_budget
 from index.engines.choice import exact_is_quicker
 from index.engines.exact import ExactSearch
 from index.engines.ivf import TorchIVF
+from index.engines.queries import checked
 from index.engines.split import SplitSearch
 from index.ondisk import open_on_disk
 from index.recipe import parse
@@ -73,10 +74,10 @@ class Searcher:
 
     def search(self, queries: Tensor | np.ndarray, k: int | None = None) -> Neighbours:
         """The min(k, rows) neighbours of (n, d) queries, on the queries' device."""
-        queries = self._checked(queries)
+        if not isinstance(queries, Tensor):
+            queries = torch.from_numpy(np.array(queries, np.float32, order="C"))
         k = min(self.options.k if k is None else k, self.table.rows)
-        if k < 1:
-            raise UserError(f"k is {k}. Give a number above zero.")
+        queries = checked(queries, self.table.dimension, k, queries.device)
         if not len(queries):
             nothing = queries.new_empty((0, k))
             return Neighbours(nothing, nothing.long(), nothing.long())
@@ -106,19 +107,6 @@ class Searcher:
             split.finish()
         finally:
             self._engine = self._exact_engine()
-
-    def _checked(self, queries: Tensor | np.ndarray) -> Tensor:
-        if not isinstance(queries, Tensor):
-            queries = torch.from_numpy(np.array(queries, np.float32, order="C"))
-        if queries.ndim != 2 or queries.shape[1] != self.table.dimension:
-            raise UserError(
-                f"The queries have shape {tuple(queries.shape)}, and this store's keys are "
-                f"{self.table.dimension} wide. Give an array of shape (n, {self.table.dimension})."
-            )
-        queries = queries.detach().float().contiguous()
-        if not queries.sum().isfinite():
-            raise UserError("Some queries are not finite. Run the model in bfloat16 or float32.")
-        return queries
 
     def _problem(self, record: IndexRecord | None) -> str | None:
         """Why the index cannot be searched, if it cannot."""
@@ -175,7 +163,7 @@ class Searcher:
 
         def search(queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
             distances, ids = map(torch.from_numpy, searched.search(queries.cpu().numpy(), k))
-            return distances.neg_() if self.metric == "ip" else distances.clamp_(min=0), ids
+            return distances.neg_() if record.metric == "ip" else distances.clamp_(min=0), ids
 
         return search
 

@@ -20,8 +20,8 @@ def checked(queries: Tensor, dimension: int, k: int, device: torch.device) -> Te
             f"Queries have shape {tuple(queries.shape)}, but keys have width {dimension}. "
             "Use the model and layer that built the store."
         )
-    queries = queries.detach().to(device, torch.float32)
-    if not queries.isfinite().all():
+    queries = queries.detach().to(device, torch.float32).contiguous()
+    if not queries.sum().isfinite():
         raise UserError("A query holds NaN or infinity. Run the model with --dtype float32 or bfloat16.")
     return queries
 

@@ -47,8 +47,7 @@ def generate(options: GenerateOptions) -> Generated:
     """Continue a prompt with the store's help."""
     store, device = Store(options.store), Ranks(alone=True).device
     loaded, searcher = open_stored(store, options, options, device)
-    prefix = stored_reading(store).source_prefix if store.settings.windowing.encoder_decoder else ""
-    prompt = encode_prompt(loaded, prefix + options.prompt.removeprefix(prefix))
+    prompt = encode_prompt(loaded, options.prompt, source_prefix(store))
     if (room := room_after(loaded, prompt)) is not None and options.max_new_tokens > room:
         raise UserError(
             f"The prompt has {len(prompt):,} tokens, which leaves the model room for {max(room, 0):,} more. "
@@ -64,8 +63,14 @@ def generate(options: GenerateOptions) -> Generated:
     return Generated(decode_after(loaded, prompt, ids), len(ids), len(ids) / (time.perf_counter() - began))
 
 
-def encode_prompt(loaded: LoadedModel, text: str) -> list[int]:
+def source_prefix(store: Store) -> str:
+    """What an encoder-decoder's store put before each source."""
+    return stored_reading(store).source_prefix if store.settings.windowing.encoder_decoder else ""
+
+
+def encode_prompt(loaded: LoadedModel, text: str, prefix: str = "") -> list[int]:
     """A prompt's tokens, as a document or source that opens with it has them in a store."""
+    text = prefix + text.removeprefix(prefix)
     if loaded.model.config.is_encoder_decoder:
         ids: list[int] = loaded.tokenizer(text, verbose=False).input_ids
         return ids
@@ -86,6 +91,11 @@ def room_after(loaded: LoadedModel, prompt: Sequence[int]) -> int | None:
     return limit and limit - len(prompt)
 
 
+def end_tokens(loaded: LoadedModel) -> set[int]:
+    ends = loaded.model.generation_config.eos_token_id
+    return {loaded.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
+
+
 def decode_after(loaded: LoadedModel, prompt: list[int], ids: list[int]) -> str:
     """The text that `ids` add. Decoded alone, they would lose a leading space to some tokenizers."""
     tail = [] if loaded.model.config.is_encoder_decoder else prompt[-8:]
@@ -99,9 +109,7 @@ def continue_prompts(
     loaded: LoadedModel, prompts: Sequence[list[int]], max_new_tokens: int, **settings: Any
 ) -> list[list[int]]:
     """The tokens after each prompt, through the end-of-text token. Greedy by default."""
-    model, pairs = loaded.model, loaded.model.config.is_encoder_decoder
-    stops = model.generation_config.eos_token_id
-    stops = {loaded.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
+    model, pairs, stops = loaded.model, loaded.model.config.is_encoder_decoder, end_tokens(loaded)
     padded = torch.nn.utils.rnn.pad_sequence(
         list(map(torch.tensor, prompts)),
         batch_first=True,

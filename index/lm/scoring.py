@@ -29,6 +29,7 @@ Reading = TypeVar("Reading", bound=CorpusOptions)
 
 # The most logits that a batch may hold.
 BATCH_LOGITS = 1 << 29
+PAIR_FIELDS = ("source_field", "target_field", "source_prefix")
 
 
 class Predictions(NamedTuple):
@@ -109,11 +110,8 @@ def open_stored(
 
 def stored_reading(store: Store) -> CorpusOptions:
     """How the store's first corpus of pairs was read."""
-    names = ("source_field", "target_field", "source_prefix")
-    plans = load_plans(store.folder)
-    given = (
-        {name: plan.origin.options[name] for name in names if name in plan.origin.options} for plan in plans
-    )
+    recorded = (plan.origin.options for plan in load_plans(store.folder))
+    given = ({name: options[name] for name in PAIR_FIELDS if name in options} for options in recorded)
     return CorpusOptions(**next(filter(None, given), {}))
 
 

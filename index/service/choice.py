@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from datastore.model import LoadedModel
+from index.lm.generate import end_tokens
 from index.service.schemas import GenerationRequest
 from index.service.spelling import Speller
 from index.service.stores import Retrieval
@@ -59,7 +60,7 @@ class Choice:
         self.read = _decoder_start(loaded) if loaded.model.config.is_encoder_decoder else list(prompt)
         """All that the decoder is given."""
         self._speller = Speller(loaded.tokenizer, self.read)
-        self._ends, self._bias = _end_tokens(loaded), request.logit_bias | _banned(loaded)
+        self._ends, self._bias = end_tokens(loaded), request.logit_bias | _banned(loaded)
         self._stops = [
             stop for stop in ([request.stop] if isinstance(request.stop, str) else request.stop) if stop
         ]
@@ -135,11 +136,6 @@ def _decoder_start(loaded: LoadedModel) -> list[int]:
     return [
         token for token in (config.decoder_start_token_id, config.forced_bos_token_id) if token is not None
     ]
-
-
-def _end_tokens(loaded: LoadedModel) -> set[int]:
-    ends = loaded.model.generation_config.eos_token_id
-    return {loaded.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
 
 
 def _banned(loaded: LoadedModel) -> dict[int, float]:

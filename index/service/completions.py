@@ -7,7 +7,7 @@ import numpy as np
 
 from datastore.errors import UserError
 from datastore.windows import text_tokens
-from index.lm.generate import encode_prompt, room_after
+from index.lm.generate import room_after
 from index.service.batch import require_cache
 from index.service.choice import Choice, Delta, Token
 from index.service.errors import Refusal
@@ -65,7 +65,7 @@ def _prompts(request: CompletionRequest, served: Served) -> list[list[int]]:
     if request.echo and served.settings.windowing.encoder_decoder:
         raise UserError("An encoder-decoder does not predict its prompt. Leave out echo, or use /v1/score.")
     prompts = [
-        encode_prompt(served.loaded, one) if isinstance(one, str) else require_known(one, served, "prompt")
+        served.encode(one) if isinstance(one, str) else require_known(one, served, "prompt")
         for one in several
     ]
     if not all(prompts):
@@ -101,6 +101,10 @@ def _length(prompt: list[int], asked: int | None, usual: int, served: Served) ->
         return 0
     require_cache(served.loaded.model)
     room = room_after(served.loaded, prompt)
+    # Attention takes memory by the square of the length, whether or not a model has a limit of its own.
+    if room is None and len(prompt) > (context := served.settings.windowing.context):
+        message = f"The prompt has {len(prompt):,} tokens, and this store reads {context:,}. Shorten it."
+        raise Refusal(400, message, "context_length_exceeded", "prompt")
     if room is not None and room < (asked or 1):
         message = (
             f"The prompt has {len(prompt):,} tokens, which leaves the model room for {max(room, 0):,} more. "

@@ -12,7 +12,6 @@ from torch import Tensor
 from datastore.corpus.tokenizer import specials
 from datastore.errors import UserError
 from datastore.windows import Span, record_tokens, text_tokens
-from index.lm.generate import encode_prompt
 from index.lm.mix import Mixture
 from index.lm.scoring import Predictions
 from index.service import metrics
@@ -128,7 +127,7 @@ def _source(request: ScoreRequest, served: Served) -> list[int]:
         if request.source is not None:
             raise UserError(f"{served.name} has a causal model, which takes no source. Put it all in text.")
         return []
-    if not (request.source and (ids := encode_prompt(served.loaded, request.source))):
+    if not (request.source and (ids := served.encode(request.source))):
         raise UserError(f"{served.name} has an encoder-decoder. Give a source, and its target as text.")
     return ids
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -145,8 +146,8 @@ class Jobs:
             status, problem = self._watch(job, build, survey)
             if status == 0:
                 return True
-            if self._stopping:
-                break
+            if self._stopping or status == -signal.SIGTERM:  # a service manager signals every process at once
+                continue
             undone = not job.append or survey.undo()
             if status is not None:
                 raise UserError(

@@ -17,6 +17,7 @@ from datastore.storage import Folder
 from datastore.text import StoredText
 from index.lm.augmented import Augmented
 from index.lm.evidence import Evidence
+from index.lm.generate import encode_prompt, source_prefix
 from index.lm.mix import Mixer, Mixture
 from index.lm.scoring import load_stored_model
 from index.record import load_record
@@ -35,10 +36,14 @@ class Served:
     loaded: LoadedModel
     augmented: Augmented
     text: StoredText
+    source_prefix: str
 
     @property
     def settings(self) -> Settings:
         return self.augmented.store.settings
+
+    def encode(self, prompt: str) -> list[int]:
+        return encode_prompt(self.loaded, prompt, self.source_prefix)
 
     def document(self, row: int) -> str | None:
         return self.text.document(row).name if self.text.has_text(row) else None
@@ -94,14 +99,18 @@ class Stores:
         store = Store(location)
         if not self.options.exact:
             _keep_indexed_rows(store, self.options.index)
-        return Searcher(store, self.options, self.device)
+        searcher = Searcher(store, self.options, self.device)
+        # A GPU takes the keys now, before the next store counts on the same memory.
+        searcher.search(store.take(np.array([0])))
+        return searcher
 
     def go_live(self, name: str, searcher: Searcher) -> None:
         """For the model's thread."""
         store = searcher.table
         assert isinstance(store, Store)
         loaded = self.served[name].loaded if name in self.served else self._model_of(store.settings)
-        served = Served(name, loaded, Augmented(loaded.model, searcher, self.options), StoredText(store))
+        augmented = Augmented(loaded.model, searcher, self.options)
+        served = Served(name, loaded, augmented, StoredText(store), source_prefix(store))
         self.served = self.served | {name: served}  # other threads may be reading the old one
         metrics.ROWS.labels(name).set(store.rows)
 

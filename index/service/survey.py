@@ -7,9 +7,12 @@ from datastore import records
 from datastore.config import BuildOptions
 from datastore.corpus.sources import find_sources, locations
 from datastore.manifest import MANIFEST, Manifest, receipt_name
-from datastore.plan import Plan, corpus_folder, load_plans
+from datastore.plan import Plan, corpus_folder, load_plans, plan_name
 from datastore.storage import Folder
 from datastore.tokenise import describe_origin
+
+RANKS_END_SECONDS = 5
+"""The ranks of a killed build may hold the store's lock for a moment longer."""
 
 
 class Survey:
@@ -31,8 +34,8 @@ class Survey:
 
     def undo(self) -> bool:
         """Delete an unfinished append, which would bar the next. False if its rows are in the store."""
-        if plan := self._find_plan():
-            with self._folder.locked():
+        with self._folder.locked(RANKS_END_SECONDS):
+            if plan := self._find_plan():
                 if self._is_in_store(plan):
                     return False
                 for shard in plan.shards():
@@ -40,6 +43,10 @@ class Survey:
                     self._folder.remove(shard.name)
                 self._folder.sweep("shards")
                 self._folder.remove(corpus_folder(plan.number))
+            elif manifest := records.load(self._folder, MANIFEST, Manifest):
+                number = max(manifest.corpora) + 1
+                if not self._folder.exists(plan_name(number)):  # it has tokens at most
+                    self._folder.remove(corpus_folder(number))
         return True
 
     def _find_plan(self) -> Plan | None:

@@ -11,12 +11,12 @@ from fastapi import UploadFile
 from pydantic import Field
 
 from datastore.corpus.config import CorpusOptions
+from index.config import NAME, NAME_REMEDY
+from index.lm.scoring import PAIR_FIELDS, with_stored_fields
 from index.service.errors import Refusal
 from index.service.job import Job
 from index.service.schemas import Body
 from index.service.stores import Stores
-
-STORE_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
 
 
 class Upload(Body):
@@ -36,7 +36,7 @@ class Upload(Body):
 def plan_job(upload: Upload, stores: Stores) -> Job:
     name = upload.store or stores.find(None).name
     options = upload.model_dump(exclude={"files", "store", "model"}, exclude_none=True)
-    CorpusOptions(**options)  # refuses ones that contradict each other
+    reading = CorpusOptions(**options)  # refuses ones that contradict each other
     if upload.model is not None and upload.model not in stores.models:
         message = f"That model is not allowed. Give one of: {', '.join(stores.models)}."
         raise Refusal(403, message, "model_not_allowed", "model")
@@ -45,6 +45,9 @@ def plan_job(upload: Upload, stores: Stores) -> Job:
         _check_new_name(name, stores)
     elif upload.model and stores.models[upload.model] is not served.loaded:
         raise Refusal(409, f"{name} holds keys from another model. Leave out model, or name a new store.")
+    if served:
+        reading = with_stored_fields(reading, served.augmented.store)
+        options |= {field: value for field in PAIR_FIELDS if (value := getattr(reading, field))}
     loaded = served.loaded if served else stores.models[upload.model or next(iter(stores.models))]
     files = [_file_name(file) for file in upload.files]
     if len({file.casefold() for file in files}) < len(files):
@@ -68,9 +71,8 @@ def save_files(upload: Upload, job: Job, folder: Path) -> None:
 
 
 def _check_new_name(name: str, stores: Stores) -> None:
-    if not re.fullmatch(STORE_NAME, name):
-        remedy = "Give up to 100 letters, digits, '.', '_' or '-', starting with a letter or digit."
-        raise Refusal(400, f"{name!r:.110} cannot name a store. {remedy}", param="store")
+    if not re.fullmatch(NAME, name):
+        raise Refusal(400, f"{name!r:.110} cannot name a store. {NAME_REMEDY}", param="store")
     if stores.is_single:
         remedy = f"Append to {stores.find(None).name}, or serve a folder of stores to build new ones."
         raise Refusal(400, f"This server has one store. {remedy}", param="store")

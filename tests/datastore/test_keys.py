@@ -177,7 +177,8 @@ def test_running_out_of_memory_halves_the_batch(tiny_model, device, capsys):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_compiled_blocks_give_the_same_keys(tiny_model, device, capsys):
+def test_compiled_blocks_give_the_same_keys(tiny_model, device, capsys, monkeypatch):
+    monkeypatch.setattr("datastore.speedups.PACKED_PARAMETERS", 0)  # the layers that a GPU gets
     loaded = load_model(tiny_model(), LoadOptions(dtype="float32"), torch.device(device))
     windowing = Windowing(32, 16)
     span = Span.of(text_tokens(np.array(loaded.tokenizer(TEXTS[0]).input_ids), windowing))

@@ -270,6 +270,13 @@ def test_an_append_of_other_keys_retrains(store, capsys):
     assert overlap(Searcher(store).search(queries, 32).ids, queries, np.vstack([KEYS, strange]), 10) > 0.9
 
 
+def test_a_graph_that_cannot_grow_is_built_anew(tmp_path):
+    for rows in (KEYS[:500], KEYS[500:600]):
+        result = index(write_store(tmp_path, rows, np.arange(len(rows))), factory="NSG16")
+
+    assert result.added_rows == faiss.read_index(result.path).ntotal == 600
+
+
 def test_a_flat_index_grows_until_the_store_outgrows_it(tmp_path):
     added = []
     for rows in (KEYS[:4000], KEYS[4000:5000], KEYS[5000:]):

@@ -159,7 +159,7 @@ def test_exact_search_is_chosen_where_it_is_quicker_unless_the_index_is_asked_fo
 
 @pytest.mark.parametrize("queries", [QUERIES[0], QUERIES[:, :5], QUERIES * np.nan, QUERIES * np.inf])
 def test_bad_queries(store, queries):
-    with pytest.raises(UserError, match="shape|not finite"):
+    with pytest.raises(UserError, match="shape|NaN or infinity"):
         searcher(store).search(queries)
 
 

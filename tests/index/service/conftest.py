@@ -31,6 +31,9 @@ def stores(tmp_path_factory, tiny_model, documents):
     make_store(root / "bloom", tiny_model("bloom"), texts[:5])
     pairs = [{"from": a, "to": b} for a, b in zip(sentences(30, 1), sentences(30, 2), strict=True)]
     make_store(root / "bart", tiny_model("bart"), pairs, source_field="from", target_field="to")
+    make_store(
+        root / "t5", tiny_model("t5"), pairs, source_field="from", target_field="to", source_prefix="a cat: "
+    )
     return root
 
 

@@ -19,6 +19,7 @@ PAIR = {"source": "the cat sees", "text": "a small bird follows."}
         ("gpt2", {"text": LONG}, {"k": 8, "temperature": 3.0, "weight": 0.6}),
         ("chat", {"text": LONG}, {}),
         ("bart", PAIR, {}),
+        ("t5", PAIR, {}),
     ],
 )
 def test_scores_equal_eval(server, stores, tmp_path, name, body, mixing):
@@ -84,6 +85,11 @@ def test_an_encoder_decoder_is_searched_at_the_end_of_an_open_target(server):
     source, target = sentences(30, 1)[4], sentences(30, 2)[4]
     [nearest] = server.post("neighbors", model="bart", source=source, text="", k=1)["neighbors"]
     assert nearest["document"] == "bart.jsonl:5" and target.startswith(nearest["token"])
+
+
+def test_a_model_with_no_limit_takes_prompts_up_to_the_context_of_its_store(server):
+    error = server.post("completions", 400, model="t5", prompt="the cat " * 1000)["error"]
+    assert error["code"] == "context_length_exceeded"
 
 
 def test_an_impossible_token_is_still_json(server):

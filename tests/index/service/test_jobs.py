@@ -1,5 +1,8 @@
+import gc
+import json
 import shutil
 import time
+import weakref
 
 import psutil
 import pytest
@@ -106,6 +109,28 @@ def test_a_job_outlives_its_server(stores, tmp_path):
         assert recalled(second, "notes") == ["fact.txt"]
     assert index.Searcher(store).describe()["factory"] == "SQfp16"
     assert list(store.glob("indexes/default/tuning-*-k8-*.json"))
+
+
+def test_pairs_are_appended_as_the_store_reads_them_even_after_a_sigterm(server):
+    source, target = "the ancient river", "a bird sees"
+    job = server.upload({"more.jsonl": json.dumps({"from": source, "to": target})}, store="t5")
+    wait_for(psutil.Process(server.process.pid).children)[0].terminate()
+
+    assert server.ended(job)["status"] == "done"
+    [nearest] = server.post("neighbors", model="t5", source=source, text="a", k=1)["neighbors"]
+    assert nearest["document"] == "more.jsonl:1" and nearest["distance"] < 1e-3
+
+
+def test_a_replaced_store_is_freed_at_once(stores):
+    served = Stores(index.ServeOptions(store=stores / "markup"))
+    served.open_all()
+    old = weakref.ref(served.find(None).augmented.store)
+    gc.disable()
+    try:
+        served.go_live("markup", served.open(stores / "markup"))
+        assert old() is None
+    finally:
+        gc.enable()
 
 
 def test_a_read_only_server_refuses_uploads(tmp_path, tiny_model):
