@@ -7,6 +7,9 @@ import torch
 
 from datastore.config import Precision
 
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+FEW_ROWS = 256
+
 
 def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     """`auto` is a fixed rule: half precision where the hardware multiplies in it, else float32."""
@@ -20,7 +23,7 @@ def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 
 def has_onednn(tensor: torch.Tensor) -> bool:
-    """Whether oneDNN can multiply this tensor. On AMD CPUs it is three times as fast as torch's default."""
+    """Whether oneDNN can multiply this tensor."""
     if not (tensor.is_cpu and torch.backends.mkldnn.is_available()):
         return False
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
@@ -28,9 +31,14 @@ def has_onednn(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.float32, resolve_dtype("auto", tensor.device))
 
 
+def onednn_is_quicker(inputs: torch.Tensor) -> bool:
+    """With AVX-512, on AMD, it is three times as fast as torch's default. With AVX2 it wins on few rows."""
+    return AVX512 or inputs.numel() <= FEW_ROWS * inputs.shape[-1]
+
+
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """(n, d) inputs times (m, d) weight, plus (m,) bias, by the quickest kernel. Not differentiable."""
-    if has_onednn(inputs) and inputs.numel() and weight.numel():
+    if AVX512 and has_onednn(inputs) and inputs.numel() and weight.numel():
         product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
             inputs, weight.contiguous(), bias, "none", [], ""
         )

@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
-from datastore.hardware import has_onednn
+from datastore.hardware import AVX512, has_onednn, onednn_is_quicker
 
 # Packing keeps a second copy of the weights, which only a small model can afford.
 PACKED_PARAMETERS = 1 << 30
@@ -30,11 +30,22 @@ class PackedLinear(nn.Module):
         self.packed: Tensor | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
+        weight = self.weight.T if self.transposed else self.weight
+        if not onednn_is_quicker(inputs):
+            return nn.functional.linear(inputs, weight, self.bias)
         if self.packed is None:  # on first use, as a build never runs the head
-            weight = self.weight.T if self.transposed else self.weight
             self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
         outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, *self.activation)
         return outputs
+
+
+class SigmoidGelu(nn.Module):
+    """GELU's tanh form, written with a sigmoid, which a CPU computes in under half the time."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        scale = 2 * (2 / torch.pi) ** 0.5
+        gate = torch.addcmul(inputs.new_tensor(scale), inputs, inputs, value=0.044715 * scale)
+        return gate.mul_(inputs).sigmoid_().mul_(inputs)
 
 
 class CentredHead(nn.Module):
@@ -110,9 +121,14 @@ def use_fast_layers(model: Any) -> None:
 
 
 def _fused_gelu(parent: nn.Module) -> nn.Module:
-    """What replaces a module's GELU: nothing, in a plain two-layer MLP whose first product can do it."""
+    """What replaces a module's GELU: nothing, in a plain two-layer MLP whose first product can do it.
+
+    Without AVX-512, that would slow the product by more than a separate GELU takes.
+    """
     others = [layer for layer in parent.children() if not isinstance(layer, (nn.Dropout, *_UNFUSED_GELUS))]
     match others:
+        case [PackedLinear(), *_] if not AVX512:
+            return SigmoidGelu()
         case [PackedLinear() as up, PackedLinear() as down] if (
             up.in_features < up.out_features == down.in_features
         ):

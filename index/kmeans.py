@@ -55,9 +55,12 @@ def nearest_codewords(points: Tensor, codebooks: Tensor) -> Tensor:
 
 def train_codebooks(points: Tensor, slices: int, rounds: int) -> Tensor:
     """(slices, 16, s) float32 codewords for the slices of (n, slices * s) points in random order."""
-    sliced = points.view(len(points), slices, -1).transpose(0, 1).contiguous()
-    codebooks = sliced[:, :CODEWORDS].clone()
+    codebooks = points[:CODEWORDS].view(CODEWORDS, slices, -1).transpose(0, 1).contiguous()
+    columns = points.view(len(points) * slices, -1).T.contiguous()
+    firsts, count = CODEWORDS * torch.arange(slices, device=points.device), slices * CODEWORDS
     for _ in range(rounds):
-        owners = nearest_codewords(points, codebooks).T.long()[:, :, None].expand_as(sliced)
-        codebooks.scatter_reduce_(1, owners, sliced, "mean", include_self=False)
+        owners = (nearest_codewords(points, codebooks) + firsts).flatten()
+        sums = torch.stack([owners.bincount(column, count) for column in columns], 1).view_as(codebooks)
+        sizes = owners.bincount(minlength=count).view(slices, CODEWORDS, 1)
+        codebooks = torch.where(sizes > 0, sums / sizes, codebooks)
     return codebooks

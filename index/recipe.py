@@ -42,7 +42,7 @@ class Compressed:
         return rows * (code + 8) + self.lists * per_list + 4 * self.width * (dimension + 17) + 1024
 
     def sample_rows(self, dimension: int) -> int:
-        return max(self.lists, min(max(32 * self.lists, 16_384), SAMPLE_BYTES // (2 * dimension)))
+        return max(self.lists, min(max(64 * self.lists, 8192), SAMPLE_BYTES // (2 * dimension)))
 
 
 @dataclass(frozen=True)

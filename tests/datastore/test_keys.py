@@ -176,6 +176,19 @@ def test_running_out_of_memory_halves_the_batch(tiny_model, device, capsys):
         extractor.keys(span)
 
 
+@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize("lines", [1, 20])
+def test_the_layers_for_each_kind_of_cpu_give_the_same_logits(tiny_model, monkeypatch, avx512, lines):
+    for module in ("hardware", "speedups"):
+        monkeypatch.setattr(f"datastore.{module}.AVX512", avx512)
+    fast = load_model(tiny_model(), LoadOptions(dtype="float32"), torch.device("cpu")).model
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tiny_model())
+    ids = torch.arange(30 * lines).view(lines, 30) % 100
+
+    with torch.inference_mode():
+        torch.testing.assert_close(fast(ids).logits, plain(ids).logits, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_compiled_blocks_give_the_same_keys(tiny_model, device, capsys, monkeypatch):
     monkeypatch.setattr("datastore.speedups.PACKED_PARAMETERS", 0)  # the layers that a GPU gets
