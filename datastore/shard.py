@@ -109,14 +109,16 @@ class ShardWriter:
         self._unpublished: deque[_OpenShard] = deque()
 
     def __enter__(self) -> "ShardWriter":
+        # A shard's time runs from the end of the last, since its first rows are computed before it begins.
+        self._began = time.perf_counter()
         return self
 
     def begin(self, name: str) -> None:
-        self._began = time.perf_counter()
+        start = time.perf_counter()
         if len(self._unpublished) >= OPEN_SHARDS:
             self._writes.wait()
             self._uploads.wait(leave=OPEN_SHARDS - 1)
-        self._waited = time.perf_counter() - self._began
+        self._waited = time.perf_counter() - start
         self._current = _OpenShard(self.folder, name, self.dimension)
         self._unpublished.append(self._current)
 
@@ -126,8 +128,8 @@ class ShardWriter:
         self._waited += time.perf_counter() - start
 
     def end(self) -> None:
-        computing = time.perf_counter() - self._began - self._waited
-        timings = {"compute": computing, "wait_for_disk": self._waited}
+        began, self._began = self._began, time.perf_counter()
+        timings = {"compute": self._began - began - self._waited, "wait_for_disk": self._waited}
         self._writes.submit(self._uploads.submit, self._publish, self._current, timings)
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:

@@ -10,7 +10,6 @@ from index.build import IndexResult, make_index
 from index.config import SearchOptions
 from index.lm.config import BuildIndexOptions
 from index.lm.evidence import Retriever
-from index.lm.scoring import Scorer, load_stored_model
 from index.lm.tuning import (
     Tuned,
     Tuning,
@@ -47,6 +46,8 @@ def _tuned(options: BuildIndexOptions) -> Tuned:
     if not (isinstance(store, Store) and tunable_text(searcher)):
         tuned = from_distances(searcher)
     else:
+        from index.lm.scoring import Scorer, load_stored_model  # seconds that --no-tune need not wait
+
         try:
             loaded = load_stored_model(store.settings, options, searcher.device)
         except UserError as error:

@@ -19,7 +19,7 @@ DEPTH = 1024
 NEARBY_ROWS = 1024
 """Rows this close to a query's own share its context, so they do not count as its neighbours."""
 SCANNED_ROWS = 4_000_000
-EFFORTS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
+EFFORTS = (4, 6, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64)
 
 
 class Exam:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from datastore.progress import progress
 from datastore.text import StoredText
 from datastore.windows import Span, text_tokens
 from index.lm.evidence import Evidence, Retriever
-from index.lm.scoring import Predictions, Scorer
 from index.search import Neighbours
+
+if TYPE_CHECKING:  # it brings in transformers, which reading a tuning does not need
+    from index.lm.scoring import Predictions, Scorer
 
 # Tuning reads an eighth of the store's own text, within these bounds.
 FEWEST_OWN_TOKENS, MOST_OWN_TOKENS = 6144, 24576
@@ -53,11 +55,11 @@ def join(parts: list[Examples]) -> Examples:
     return Examples(Evidence._make([found, *map(torch.cat, details), bands[0]]), *map(torch.cat, rest))
 
 
-def collect(excerpts: list[Excerpt], scorer: Scorer, retriever: Retriever) -> Examples:
+def collect(excerpts: list[Excerpt], scorer: "Scorer", retriever: Retriever) -> Examples:
     parts: list[Examples] = []
     edges = np.cumsum([0, *(len(excerpt.span.positions) for excerpt in excerpts)])
 
-    def keep(batch: Predictions) -> None:
+    def keep(batch: "Predictions") -> None:
         numbers = np.searchsorted(edges, batch.rows, side="right") - 1
         runs = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
         for rows in itertools.starmap(slice, itertools.pairwise(runs)):
@@ -146,7 +148,7 @@ def _spread(size: int, count: int) -> Iterable[int]:
 
 
 @torch.inference_mode()
-def invented_excerpts(scorer: Scorer) -> list[Excerpt]:
+def invented_excerpts(scorer: "Scorer") -> list[Excerpt]:
     """Text sampled from the model. No store can help with it, so it teaches the gate when to stay out."""
     model, windowing = scorer.model, scorer.settings.windowing
     start = windowing.bos if windowing.bos is not None else model.generation_config.bos_token_id

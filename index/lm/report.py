@@ -46,11 +46,11 @@ class Evaluation:
         return found
 
     def __str__(self) -> str:
-        lines = [f"{'':16}{'base':>10}{'kNN':>10}"]
+        lines = [f"{'':16}{'base':>12}{'kNN':>12}"]
         for name, label in _ROWS.items():
             base, knn = getattr(self, f"base_{name}"), getattr(self, f"knn_{name}")
             if base is not None:
-                lines.append(f"{label:16}{base:>#10.5g}{knn:>#10.5g}")
+                lines.append(f"{label:16} {base:>11,.3f} {knn:>11,.3f}")
         shown = {
             name: f"{value:.4g}" if isinstance(value, float) else value
             for name, value in self.settings.items()

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -21,9 +21,11 @@ from index.lm.evidence import Retriever
 from index.lm.fit import Surface, fit_gate, perplexity, sweep
 from index.lm.gate import Gate
 from index.lm.mix import Mixer, Plain, natural_temperature
-from index.lm.scoring import Scorer
 from index.record import load_record
 from index.search import Neighbours, Searcher
+
+if TYPE_CHECKING:  # it brings in transformers, which reading a tuning does not need
+    from index.lm.scoring import Scorer
 
 DEFAULT_WEIGHT = 0.25
 FEWEST_ROWS = 4096
@@ -77,7 +79,7 @@ class Tuned(NamedTuple):
 
 
 def tune_on(
-    excerpts: list[Excerpt], scorer: Scorer, retriever: Retriever, digests: Sequence[str] = ()
+    excerpts: list[Excerpt], scorer: "Scorer", retriever: Retriever, digests: Sequence[str] = ()
 ) -> Tuned:
     """Fit the plain formula and the gate on most excerpts, and keep whichever is better on the rest."""
     began = time.perf_counter()
@@ -122,7 +124,7 @@ def tunable_text(searcher: Searcher) -> StoredText | None:
     return text if text and sum(map(len, text.ranges.values())) >= FEWEST_ROWS else None
 
 
-def tune_on_own_text(scorer: Scorer, retriever: Retriever) -> Tuned:
+def tune_on_own_text(scorer: "Scorer", retriever: Retriever) -> Tuned:
     text = tunable_text(retriever.searcher)
     return tune_on(own_excerpts(text), scorer, retriever) if text else from_distances(retriever.searcher)
 

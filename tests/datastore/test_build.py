@@ -5,13 +5,16 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
 import pytest
 
-from datastore import BuildOptions, Store, UserError, build_datastore
+from datastore import BuildOptions, InspectOptions, Store, UserError, build_datastore, inspect_store
+from datastore.keys import KeyExtractor
 from datastore.text import StoredText
+from tests.models import sentences
 from tests.processes import Process, run_json
 from tests.reference import load, write_jsonl
 from tests.stores import write_store
@@ -228,3 +231,18 @@ def test_another_vocabulary_is_refused(job, store, tmp_path):
 
     with pytest.raises(UserError, match="tokenizer of .* differ"):
         build_datastore(BuildOptions(corpus=iter(["a cat"]), model=model, out=store, append=True))
+
+
+def test_the_time_of_a_shards_first_batch_is_counted(tiny_model, tmp_path, monkeypatch):
+    clock, keys = [0.0], KeyExtractor.keys
+
+    def keys_in_a_minute(*arguments):
+        clock[0] += 60
+        return keys(*arguments)
+
+    monkeypatch.setattr(KeyExtractor, "keys", keys_in_a_minute)
+    monkeypatch.setattr("datastore.shard.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    build_datastore(BuildOptions(corpus=iter(sentences(20)), model=tiny_model(), out=tmp_path, shard_rows=30))
+
+    assert inspect_store(InspectOptions(store=tmp_path)).seconds["compute"] == clock[0] > 60

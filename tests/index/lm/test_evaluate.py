@@ -1,5 +1,7 @@
+import itertools
 import json
 import math
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -129,15 +131,20 @@ def test_stored_text_and_harmful_mixing_are_pointed_out(world, capsys):
     assert "Retrieval hurts" in capsys.readouterr().err
 
 
-@given(*[st.lists(st.sampled_from([0] * 6 + [1, 2**31 - 1]), max_size=80)] * 2)
-def test_overlap_is_that_of_a_plain_search(values, stored):
-    runs = {tuple(stored[start : start + RUN]) for start in range(len(stored) - RUN + 1)}
-    shared = [start for start in range(len(values)) if tuple(values[start : start + RUN]) in runs]
+PHRASES = [[0], [0, 0, 0], [1, 0, 1, 0, 1, 0, 1], [2**31 - 1]]
 
-    found = overlapping(np.array(values, np.int32), np.array(stored, np.int32))
+
+@given(*[st.lists(st.sampled_from(PHRASES), max_size=40).map(lambda parts: sum(parts, []))] * 2)
+def test_overlap_is_that_of_a_plain_search(values, stored):
+    own, other = ([list(group) for _, group in itertools.groupby(side)] for side in (values, stored))
+    runs = {tuple(group[0] for group in other[start : start + RUN]) for start in range(len(other) - RUN + 1)}
+    shared = [start for start in range(len(own)) if tuple(g[0] for g in own[start : start + RUN]) in runs]
+
+    with mock.patch("index.lm.overlap._CHUNK", 9):
+        found = overlapping(np.array(values, np.int32), np.array(stored, np.int32))
 
     assert found.tolist() == [
-        any(0 <= place - start < RUN for start in shared) for place in range(len(values))
+        any(0 <= place - start < RUN for start in shared) for place, group in enumerate(own) for _ in group
     ]
 
 
