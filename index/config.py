@@ -10,6 +10,8 @@ from datastore.config import Location, RankOptions
 from datastore.errors import UserError, require_positive
 
 Metric = Literal["l2", "ip"]
+MOST_NEIGHBOURS = 4096
+"""Tuning keeps k neighbours for each of up to 50,000 tokens."""
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
 NAME_REMEDY = "Give up to 100 letters, digits, '.', '_' or '-', starting with a letter or digit."
 
@@ -44,7 +46,7 @@ class IndexOptions(RankOptions):
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions:
     k: int = 1024
-    """Neighbours per query."""
+    """Neighbours per query, up to 4,096."""
     exact: bool = False
     """Compare each query with every key. Needs no index."""
     index: str = "default"
@@ -62,6 +64,8 @@ class SearchOptions:
         # Commands inherit this class beside others that check their own options.
         getattr(super(), "__post_init__", lambda: None)()
         require_positive(self, "k", "nprobe")
+        if self.k > MOST_NEIGHBOURS:
+            raise UserError(f"--k is {self.k:,}, above the limit. Give {MOST_NEIGHBOURS} or fewer.")
         _check_name("--index", self.index)
         if self.metric is not None:
             _check_metric(self.metric)

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
+from index.config import MOST_NEIGHBOURS
+
 MOST_CHOICES = 256
 TokenId = Annotated[StrictInt, Field(ge=0)]
 Stop = Annotated[str, Field(max_length=256)]
@@ -27,7 +29,7 @@ class Body(BaseModel):
 class StoreRequest(Body):
     model: str | None = None
     """The name of a store. It may be left out when only one is served."""
-    k: int | None = Field(None, ge=1, le=4096)
+    k: int | None = Field(None, ge=1, le=MOST_NEIGHBOURS)
     """Neighbours per token. Any but the server's selects the plain kNN-LM formula."""
     knn_temperature: float | None = Field(None, ge=1e-6, le=1e12)
     """T of the plain kNN-LM formula."""
@@ -90,7 +92,7 @@ class ScoreRequest(StoreRequest):
 
 
 class NeighborsRequest(ScoreRequest):
-    limit: int | None = Field(None, ge=1, le=4096)
+    limit: int | None = Field(None, ge=1, le=MOST_NEIGHBOURS)
     """How many neighbours to return. Default: k if that is given, else 10."""
     order: Literal["distance", "share"] = "distance"
     next_token: TokenId | None = None

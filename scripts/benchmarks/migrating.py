@@ -1,4 +1,4 @@
-"""Import and export beside reading and hashing the same bytes, and beside a durable copy of them."""
+"""Import, export and verify beside reading and hashing the same bytes, and beside a durable copy."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tyro
 
-from datastore import records
+from datastore import VerifyOptions, records, verify_store
 from datastore.checksums import checksum
 from datastore.manifest import MANIFEST, SETTINGS, Fingerprint, Settings
 from datastore.peers.config import ExportOptions
@@ -55,6 +55,7 @@ def run(options: Options) -> dict[str, Any]:
             shutil.rmtree(root / given)
             export = ExportOptions(store=root / "store", format=wanted, out=root / wanted)  # type: ignore[arg-type]
             rates[f"export {wanted}"] = rate(export_store, export)
+            rates["verify"] = rate(verify_store, VerifyOptions(store=root / "store"))
             shutil.rmtree(root / "store")
     ratios = {job: {name: round(rates[job] / baselines[name], 2) for name in baselines} for job in rates}
     return {"megabytes_per_second": baselines | rates, "ratios": ratios}

@@ -36,7 +36,9 @@ def test_bad_index_options(bad):
         IndexOptions(store="store", **bad)
 
 
-@pytest.mark.parametrize("bad", [{"k": 0}, {"nprobe": -1}, {"metric": "cosine"}, {"index_memory": "-1G"}])
+@pytest.mark.parametrize(
+    "bad", [{"k": 0}, {"k": 4097}, {"nprobe": -1}, {"metric": "cosine"}, {"index_memory": "-1G"}]
+)
 def test_bad_search_options(bad):
     with pytest.raises(UserError, match="Give"):
         SearchOptions(**bad)
