@@ -16,7 +16,8 @@ def tile_rows(width: int, device: torch.device) -> int:
 def nearest_centroids(points: Tensor, centroids: Tensor, dtype: torch.dtype) -> Tensor:
     """(n,) int64: the nearest of (c, d) centroids to each of (n, d) points, multiplying in `dtype`."""
     weight, bias = centroids.to(dtype), (centroids.square().sum(1) / -2).to(dtype)
-    tiles = points.split(tile_rows(len(centroids), points.device))
+    # Each product lays the centroids out anew, which fewer rows would not repay.
+    tiles = points.split(max(1024, tile_rows(len(centroids), points.device)))
     return torch.cat([_argmax(linear(tile.to(dtype), weight, bias)) for tile in tiles])
 
 

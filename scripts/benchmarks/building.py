@@ -22,14 +22,14 @@ from datastore.model import load_model
 from datastore.shard import BATCH_BYTES, SHARD_BYTES, ShardWriter, row_bytes
 from datastore.storage import Folder
 from datastore.text import StoredText
-from scripts.benchmarks.usual import DEVICE, UsualModel, now
+from scripts.benchmarks.usual import DEVICE, DTYPES, UsualModel, now
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(CorpusOptions):
     corpus: tyro.conf.Positional[str]
     model: str = "distilbert/distilgpt2"
-    dtypes: tuple[Precision, ...] = ("float32", "bfloat16")
+    dtypes: tuple[Precision, ...] = DTYPES
     """The usual recipe runs bfloat16 under autocast."""
     batch_sizes: tuple[int, ...] = (1, 2, 4)
     """Of the usual recipe. Its best one counts."""

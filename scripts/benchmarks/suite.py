@@ -19,7 +19,7 @@ from index.build import make_index
 from index.config import IndexOptions
 from scripts.benchmarks import building, searching, synthetic
 from scripts.benchmarks.indexing import fill_usual, train_usual
-from scripts.benchmarks.usual import DEVICE, now
+from scripts.benchmarks.usual import DEVICE, DTYPES, now
 
 ON_GPU = DEVICE.type == "cuda"
 LLAMA_1B = transformers.LlamaConfig(
@@ -35,7 +35,7 @@ LLAMA_1B = transformers.LlamaConfig(
 MODELS = (
     {"GPT-2 small": (transformers.GPT2Config(), 16384), "1B model": (LLAMA_1B, 4096)}
     if ON_GPU
-    else {"GPT-2 small": (transformers.GPT2Config(), 48)}
+    else {"GPT-2 small": (transformers.GPT2Config(), 24)}
 )
 
 
@@ -60,9 +60,9 @@ def keys_figures(config: Any, windows: int, scratch: Path | None) -> dict[str, A
             stream.write_table(table, 256)
         sizes = (32,) if ON_GPU else (1, 2)
         options = building.Options(
-            corpus=corpus, model=name, dtypes=("bfloat16",), batch_sizes=sizes, limits=True, scratch=scratch
+            corpus=corpus, model=name, dtypes=DTYPES[-1:], batch_sizes=sizes, limits=True, scratch=scratch
         )
-        figures: dict[str, Any] = building.run(options)["bfloat16"]
+        figures: dict[str, Any] = building.run(options)[DTYPES[-1]]
         return figures
 
 

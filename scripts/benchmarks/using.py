@@ -22,14 +22,14 @@ from index.lm.generate import continue_prompts
 from index.lm.model import KnnLM
 from index.lm.scoring import load_stored_model, read_span
 from scripts.benchmarks.indexing import K, usual_index
-from scripts.benchmarks.usual import DEVICE, UsualModel, now
+from scripts.benchmarks.usual import DEVICE, DTYPES, UsualModel, now
 
 
 @dataclass(frozen=True)
 class Options:
     store: tyro.conf.Positional[str]
     held_out: tyro.conf.Positional[str]
-    dtypes: tuple[Precision, ...] = ("float32", "bfloat16")
+    dtypes: tuple[Precision, ...] = DTYPES
     max_tokens: int = 16384
     seconds: float = 6
     """For which each usual recipe is timed."""

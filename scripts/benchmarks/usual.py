@@ -7,13 +7,18 @@ from typing import Any
 import torch
 import transformers
 
+from datastore.config import Precision
 from datastore.corpus.config import CorpusOptions
 from datastore.corpus.encode import Encoder, opening_token
 from datastore.corpus.sources import find_sources
+from datastore.hardware import resolve_dtype
 from datastore.hook import find_layer
 from datastore.windows import SOURCE, Span, Windowing
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# Emulated bfloat16 would take hours.
+HAS_BFLOAT16 = resolve_dtype("auto", DEVICE) == torch.bfloat16
+DTYPES: tuple[Precision, ...] = ("float32", "bfloat16") if HAS_BFLOAT16 else ("float32",)
 
 
 def now() -> float:
