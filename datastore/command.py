@@ -3,12 +3,13 @@
 import dataclasses
 import errno
 import gc
+import io
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from typing import Any
+from typing import Any, cast
 
 import orjson
 import tyro
@@ -37,6 +38,7 @@ def parse(name: str, kind: Any, args: list[str]) -> tuple[Any, bool]:
 
 def run_command(name: str, kind: type, find: Callable[[], Callable[[Any], Any]], args: list[str]) -> None:
     """Parse `args` as a `kind`, and call the function that `find` imports. --help never calls `find`."""
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")  # not every terminal has λ
     with _plain_exit():
         options, as_json = parse(name, kind, args)
         with redirect_stdout(sys.stderr):

@@ -80,7 +80,10 @@ def _csv(name: str, lines: Iterable[str], delimiters: str, options: CorpusOption
     if not top:
         return
     dialect, header = _dialect(top, delimiters, options)
-    _require_columns(name, header, options)
+    try:
+        _require_columns(name, header, options)
+    except UserError as error:
+        raise UserError(f"{error} The first line is read as the header: remove any title above it.") from None
     rows, line = csv.reader(ended, strict=True, **dialect), first + 1
     try:
         for row in rows:

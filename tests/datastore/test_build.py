@@ -1,6 +1,7 @@
 """What a build accepts, refuses and leaves behind."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -246,3 +247,11 @@ def test_the_time_of_a_shards_first_batch_is_counted(tiny_model, tmp_path, monke
     build_datastore(BuildOptions(corpus=iter(sentences(20)), model=tiny_model(), out=tmp_path, shard_rows=30))
 
     assert inspect_store(InspectOptions(store=tmp_path)).seconds["compute"] == clock[0] > 60
+
+
+def test_a_terminal_that_lacks_a_letter_still_gets_the_answer():
+    command = [Path(sys.executable).with_name("knn-lm"), "tune", "--help"]
+
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+    assert done.returncode == 0 and rb"\u03bb" in done.stdout

@@ -107,6 +107,7 @@ def test_windows_files_read_like_clean_ones(tmp_path, name, content):
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "a.jsonl:2 has no field 'text', only 'body'"),
         ("a.jsonl", '{"text": ["a"]}', r"a.jsonl:1 has \['a'\] where text should be"),
         ("a.jsonl", r'{"text": "\ud83d"}', "a.jsonl:1 holds half of a surrogate"),
+        ("a.csv", "My report\nid,text\n1,a", "only 'My report'.*remove any title"),
         ("a.jsonl", "7", "a.jsonl:1 is 7, not a record"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "a.json:3 is not valid JSON"),
         ("a.json", '["a"]\n["b"]', "a.json:2 is not valid JSON"),
