@@ -42,6 +42,7 @@ def server(stores):
     """It serves a copy, to which tests may add stores."""
     root = shutil.copytree(stores, stores.with_name("served"))
     shutil.copytree(stores / "markup", root / "growing")
+    shutil.copytree(stores / "t5", root / "growing-pairs")
     (root / "notes").mkdir()
     shutil.rmtree(shutil.copytree(stores / "markup", root / "textless") / "corpora")  # as import leaves it
     with Server(

@@ -113,11 +113,12 @@ def test_a_job_outlives_its_server(stores, tmp_path):
 
 def test_pairs_are_appended_as_the_store_reads_them_even_after_a_sigterm(server):
     source, target = "the ancient river", "a bird sees"
-    job = server.upload({"more.jsonl": json.dumps({"from": source, "to": target})}, store="t5")
-    wait_for(psutil.Process(server.process.pid).children)[0].terminate()
+    job = server.upload({"more.jsonl": json.dumps({"from": source, "to": target})}, store="growing-pairs")
+    wait_for(lambda: server.job(job)["stage"])
+    psutil.Process(server.process.pid).children()[0].terminate()
 
     assert server.ended(job)["status"] == "done"
-    [nearest] = server.post("neighbors", model="t5", source=source, text="a", k=1)["neighbors"]
+    [nearest] = server.post("neighbors", model="growing-pairs", source=source, text="a", k=1)["neighbors"]
     assert nearest["document"] == "more.jsonl:1" and nearest["distance"] < 1e-3
 
 
