@@ -13,6 +13,8 @@ CANDIDATES = 64
 """The distinct values with the most support among the neighbours. Only these get a share."""
 TRAITS, FEATURES, HIDDEN = 13, 24, 32
 RANKS = (1, 7, 63, 511)
+QUOTE_TOKENS, QUOTE_DISTANCE = 4, 0.55
+"""A quoted row follows this many of the same tokens, within this share of the eighth neighbour's distance."""
 _NOTHING = -1e4  # a logarithm that gives no share, and a finite gradient
 
 
@@ -83,6 +85,19 @@ def _first_with_same_value(values: Tensor, vocabulary: int) -> Tensor:
     return table.scatter_reduce_(1, values, ranks, "amin", include_self=False).gather(1, values).long()
 
 
+def _trust_quotes(evidence: Evidence, weight: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """(n,) λ and (n, k) shares, with half of all probability moved to a nearest row that the text quotes.
+
+    The gate cannot learn this case, since tuning hides each query's own passage.
+    """
+    distances = evidence.neighbours.distances
+    nearest, eighth = distances[:, 0], distances[:, min(7, distances.shape[1] - 1)].nan_to_num(posinf=0)
+    quoted = (evidence.matches[:, 0] >= QUOTE_TOKENS) & (nearest >= 0) & (nearest < QUOTE_DISTANCE * eighth)
+    trusting = shares * (weight / (1 + weight))[:, None]
+    trusting[:, 0] += 1 / (1 + weight)
+    return torch.where(quoted, (1 + weight) / 2, weight), torch.where(quoted[:, None], trusting, shares)
+
+
 class Standardise(nn.Module):
     centre: Tensor
     scale: Tensor
@@ -126,9 +141,8 @@ class Gate(nn.Module):
         inputs, backers = gate_inputs(evidence, float(self.temperature))
         weight, shares, tilts = self.decide(inputs)
         found = evidence.neighbours.ids[:, :1] >= 0
-        return Mixture(
-            weight, backers.divide(shares), evidence.neighbours.values, tilts * found, evidence.bands
-        )
+        weight, shares = _trust_quotes(evidence, weight, backers.divide(shares))
+        return Mixture(weight, shares, evidence.neighbours.values, tilts * found, evidence.bands)
 
     def decide(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         """(n,) λ, (n, candidates) shares, and (n, BANDS) tilts."""

@@ -12,6 +12,7 @@ from datastore.text import StoredText
 from index import BuildIndexOptions, EvalOptions, Searcher, TuneOptions, build_index, evaluate, tune
 from index.lm.calibrate import Excerpt, collect, invented_excerpts, own_excerpts
 from index.lm.evidence import HISTORY, SUFFIX, Evidence, Retriever
+from index.lm.gate import Gate
 from index.lm.mix import Plain
 from index.lm.rarity import Rarity
 from index.lm.scoring import Scorer
@@ -216,3 +217,19 @@ def test_a_config_whose_bos_is_outside_the_vocabulary(world):
     model.generation_config.bos_token_id = 50256
 
     assert invented_excerpts(Scorer(model, Store(world.store).settings)) == []
+
+
+@pytest.mark.parametrize(("nearest", "shared", "trusted"), [(4, 8, True), (9, 8, False), (4, 2, False)])
+def test_a_quoted_row_gets_half_the_probability_from_a_gate_that_stays_out(nearest, shared, trusted):
+    gate, ranks = Gate().requires_grad_(False), torch.arange(16)[None]
+    gate.output.weight.zero_()
+    gate.output.bias.fill_(-30)
+    log_probs, rarity = torch.full((1, 50), 1 / 50).log(), Rarity(torch.ones(50))
+    found = Neighbours(torch.where(ranks > 0, 10.0, nearest), ranks, ranks + 3)
+    model_view = log_probs[:, :16], log_probs[:, 0], rarity.masses(log_probs), torch.zeros(1, 3)
+    evidence = Evidence(found, ((ranks == 0) * shared).byte(), *model_view, rarity.bands)
+
+    mixed = gate(evidence).of_vocabulary(log_probs).exp()[0]
+
+    assert float(mixed.sum()) == pytest.approx(1, abs=1e-5)
+    assert float(mixed[3]) == pytest.approx(0.51 if trusted else 0.02, abs=1e-4)
