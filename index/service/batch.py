@@ -43,6 +43,9 @@ class Batch:
     def step(self) -> None:
         """Give each choice one more token."""
         keys, logits = self._forward()
+        # Counted first, so that the metrics hold every token that a client has.
+        metrics.BATCH.observe(len(self.choices))
+        metrics.GENERATED.inc(len(self.choices))
         log_probs = torch.log_softmax(logits.to(self._device), 1, dtype=torch.float32)
         groups: dict[Retrieval, list[int]] = defaultdict(list)
         for row, choice in enumerate(self.choices):
@@ -50,8 +53,6 @@ class Batch:
         for retrieval, rows in groups.items():
             own = slice(None) if len(groups) == 1 else rows
             _advance([self.choices[row] for row in rows], retrieval, keys[own], log_probs[own])
-        metrics.BATCH.observe(len(self.choices))
-        metrics.GENERATED.inc(len(self.choices))
 
     def drop_finished(self) -> None:
         rows = [row for row, choice in enumerate(self.choices) if not choice.finished]

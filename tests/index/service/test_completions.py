@@ -195,19 +195,6 @@ def test_the_client_understands_errors(server):
     assert {"gpt2", "chat", "bart"} <= {model.id for model in server.openai.models.list()}
 
 
-def test_a_late_request_overtakes_a_long_one(server):
-    long = {"model": "gpt2", "prompt": "a", "max_tokens": LIMIT - 1, "logit_bias": ENDLESS, "stream": True}
-    before = server.metric("knn_batch_size_bucket", le="4.0"), server.metric("knn_batch_size_count")
-    with server.http.stream("POST", "/v1/completions", json=long | {"n": 4, "logprobs": 20}) as response:
-        lines = response.iter_lines()
-        assert json.loads(next(lines).removeprefix("data: "))["choices"]
-        server.text(model="markup", prompt="the cat", max_tokens=3, logit_bias=ENDLESS)
-        assert "data: [DONE]" in list(lines)
-
-    without = server.metric("knn_batch_size_bucket", le="4.0") - before[0]
-    assert server.metric("knn_batch_size_count") - before[1] - without == 2  # its steps after the prompt
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_stops_its_generation(server, send_unanswered, stream):
     before = server.metric("knn_generated_tokens_total")

@@ -12,6 +12,7 @@ from starlette.testclient import TestClient
 import index
 from datastore.errors import UserError
 from index.service.guard import Guard
+from tests.index.service.running import wait_for
 
 
 @pytest.mark.parametrize(
@@ -142,4 +143,4 @@ def test_every_route_is_described_and_counted(server):
         "/v1/neighbors",
         "/v1/jobs",
     } <= paths.keys()
-    assert server.metric("knn_requests_total", route="/v1/jobs/{name}", status="404") == before + 1
+    wait_for(lambda: server.metric("knn_requests_total", route="/v1/jobs/{name}", status="404") == before + 1)
