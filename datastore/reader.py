@@ -40,16 +40,14 @@ class Table:
 
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
         """Rows [start, stop) in order, a record batch at a time."""
-        stop = self.rows if stop is None else min(stop, self.rows)
-        while start < stop:
-            number = int(np.searchsorted(self._edges, start, side="right")) - 1
-            name, rows, keys_at, values_at = self._batches[number]
-            skip = start - int(self._edges[number])
-            count = min(rows - skip, stop - start)
-            keys = self._read(name, keys_at + 2 * self.dimension * skip, np.float16, count * self.dimension)
-            values = self._read(name, values_at + 4 * skip, np.int32, count)
-            yield Rows(start, keys.reshape(count, -1), values)
-            start += count
+        for first, count, name, keys_at, values_at in self._runs(start, self.rows if stop is None else stop):
+            keys = self._read(name, keys_at, np.float16, count * self.dimension)
+            yield Rows(first, keys.reshape(count, -1), self._read(name, values_at, np.int32, count))
+
+    def read_keys(self, start: int, keys: np.ndarray) -> None:
+        """Fill (n, d) float16 `keys` with the rows from `start` on. Threads do this in parallel."""
+        for first, count, name, keys_at, _ in self._runs(start, start + len(keys)):
+            self.folder.read_into(name, keys_at, keys[first - start :][:count].view(np.uint8).data.cast("B"))
 
     @functools.cached_property
     def values(self) -> np.ndarray:
@@ -77,6 +75,16 @@ class Table:
             block = self._read(name, keys_at + 2 * self.dimension * first, np.float16, count * self.dimension)
             keys[order[start:stop]] = block.reshape(count, -1)[within - first]
         return keys
+
+    def _runs(self, start: int, stop: int) -> Iterator[tuple[int, int, str, int, int]]:
+        """The first row, row count, file, and offsets of the keys and values, in each record batch."""
+        while start < min(stop, self.rows):
+            number = int(np.searchsorted(self._edges, start, side="right")) - 1
+            name, rows, keys_at, values_at = self._batches[number]
+            skip = start - int(self._edges[number])
+            count = min(rows - skip, stop - start)
+            yield start, count, name, keys_at + 2 * self.dimension * skip, values_at + 4 * skip
+            start += count
 
     def _read(self, name: str, offset: int, dtype: type, count: int) -> np.ndarray:
         if self.folder.is_local:

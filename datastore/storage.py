@@ -61,6 +61,15 @@ class Folder:
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         return self._call(self.fs.cat_file, self.path(name), start=start, end=stop)
 
+    def read_into(self, name: str, start: int, buffer: memoryview) -> None:
+        if not self.is_local:
+            buffer[:] = self.read(name, start, start + len(buffer))
+            return
+        with Path(self.path(name)).open("rb") as file:
+            file.seek(start)
+            if file.readinto(buffer) < len(buffer):
+                raise UserError(f"{self}/{name} is cut short. Run `knn-lm verify` to see how to redo it.")
+
     def write(self, name: str, data: bytes, replace: bool = True) -> bool:
         with self.staged(name) as file:
             file.write_bytes(data)

@@ -7,6 +7,7 @@ import faiss
 import numpy as np
 import torch
 
+from index import blocks
 from index.codec import Codec
 from index.config import Metric
 from index.kmeans import CODEWORDS
@@ -58,55 +59,44 @@ def codec_of(index: Any) -> Codec:
     )
 
 
-def list_views(ivf: Any, number: int) -> tuple[np.ndarray, np.ndarray]:
-    """Writable views of a list that is not empty: its (n,) int64 ids, and its blocks of codes as uint8."""
-    lists, rows = ivf.invlists, ivf.invlists.list_size(number)
-    ids = faiss.rev_swig_ptr(lists.get_ids(number), rows)
-    return ids, faiss.rev_swig_ptr(lists.get_codes(number), -(-rows // BLOCK) * BLOCK * ivf.code_size)
-
-
-def add_codes(index: Any, counts: np.ndarray, parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+def add_codes(
+    index: Any, counts: np.ndarray, parts: Iterable[tuple[np.ndarray, np.ndarray]], device: torch.device
+) -> None:
     """Append encoded rows in place, holding one part at a time beside the index.
+
+    FAISS's own ways to add to these lists corrupt memory or need a second copy of the index. So each row
+    is put in its slot of a block, with zeros in the others, and the packed blocks are ORed into place.
 
     counts: (lists,) int64, the rows that all the parts add to each list.
     parts: in row order, each of (n,) lists and (n, slices / 2) uint8 codes.
     """
-    ivf = faiss.downcast_index(index.index)
+    ivf, views = faiss.downcast_index(index.index), {}
     filled = np.array([ivf.invlists.list_size(number) for number in range(ivf.nlist)], np.int64)
-    for number, rows in enumerate((filled + counts).tolist()):
-        ivf.invlists.resize(number, rows)
+    for number in np.flatnonzero(counts).tolist():
+        ivf.invlists.resize(number, int(filled[number] + counts[number]))
+        views[number] = blocks.list_views(ivf, number)
     for lists, codes in parts:
-        filled += _add_part(ivf, filled, lists, codes)
+        added = np.bincount(lists, minlength=ivf.nlist)
+        padded = -(-(filled % BLOCK + added) // BLOCK) * BLOCK
+        firsts, starts = np.cumsum(added) - added, np.cumsum(padded) - padded
+        order, packed = _arrange(lists, codes, starts + filled % BLOCK - firsts, int(padded.sum()), device)
+        ids = ivf.ntotal + order
+        places = np.stack([np.arange(ivf.nlist), filled, added, firsts, starts, padded], 1)
+        for number, at, count, first, start, size in places[added > 0].tolist():
+            held_ids, held_codes = views[number]
+            held_ids[at : at + count] = ids[first : first + count]
+            block = held_codes[at - at % BLOCK :][:size]
+            block |= packed[start : start + size]
+        filled += added
         index.ntotal = ivf.ntotal = ivf.ntotal + len(lists)
 
 
-def _add_part(ivf: Any, filled: np.ndarray, lists: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Write rows after the `filled` ones of their lists, and return how many each list gained.
-
-    FAISS's own ways to add to these lists corrupt memory or need a second copy of the index. So each row
-    is put in its slot of a block, with zeros in the others, and the packed blocks are ORed into place.
-    """
-    counts = np.bincount(lists, minlength=ivf.nlist)
-    order = np.argsort(lists, kind="stable")
-    padded = -(-(filled % BLOCK + counts) // BLOCK) * BLOCK
-    firsts, starts = np.cumsum(counts) - counts, np.cumsum(padded) - padded
-    slots = np.zeros((padded.sum(), ivf.code_size), np.uint8)
-    slots[np.repeat(starts + filled % BLOCK - firsts, counts) + np.arange(len(lists))] = codes[order]
-    packed = _pack(ivf, slots).reshape(slots.shape)
-    for number in np.flatnonzero(counts).tolist():
-        ids, blocks = list_views(ivf, number)
-        at, first, start, count = filled[number], firsts[number], starts[number], counts[number]
-        ids[at : at + count] = ivf.ntotal + order[first : first + count]
-        new = packed[start : start + padded[number]].ravel()
-        blocks[at // BLOCK * BLOCK * ivf.code_size :][: len(new)] |= new
-    return counts
-
-
-def _pack(ivf: Any, codes: np.ndarray) -> np.ndarray:
-    """Interleave whole blocks of (n, slices / 2) codes as FastScan reads them."""
-    plain = faiss.IndexPQ(ivf.d, ivf.M, 4)
-    plain.is_trained = True
-    plain.add_sa_codes(codes)
-    packed = faiss.IndexPQFastScan(plain, BLOCK)
-    blocks: np.ndarray = faiss.rev_swig_ptr(packed.codes.get(), codes.size).copy()
-    return blocks
+def _arrange(
+    lists: np.ndarray, codes: np.ndarray, shifts: np.ndarray, size: int, device: torch.device
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in order of their lists, and `size` packed slots, where each list's are moved by its shift."""
+    owners, order = torch.from_numpy(lists).to(device).sort(stable=True)
+    places = torch.from_numpy(shifts).to(device)[owners] + torch.arange(len(lists), device=device)
+    slots = torch.zeros((size, codes.shape[1]), dtype=torch.uint8, device=device)
+    slots.index_copy_(0, places, torch.from_numpy(codes).to(device).index_select(0, order))
+    return order.cpu().numpy(), blocks.pack(slots, BLOCK).cpu().numpy()

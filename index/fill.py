@@ -17,10 +17,13 @@ from datastore.storage import Folder
 from index import fastscan, keys
 from index.codec import Codec, train_codec
 from index.config import IndexOptions
+from index.engines.streaming import ahead
 from index.recipe import Compressed, Custom, Recipe, takes_rows_once
 from index.record import load_index, written
 
 PART_ROWS = 1 << 17
+# A GPU encodes a part in less time than reading it and saving its codes take.
+PARTS_AT_ONCE = {"cpu": 1, "cuda": 4}
 CHECKPOINT_SECONDS = 300.0
 CHECKPOINT = "checkpoint.faiss"
 
@@ -98,12 +101,15 @@ class Filler:
         mine = ranks.share([name for name in parts if name not in done])
         codec = codec.to(ranks.device)
         with progress("Encoding", sum(len(parts[name]) for name in mine), show=ranks.is_main) as bar:
-            for name in mine:
+
+            def encode(name: str) -> None:
                 self.work.write(name, self._encode(codec, parts[name], bar))
+
+            list(ahead(encode, mine, PARTS_AT_ONCE[ranks.device.type]))
         ranks.gather(None)  # waits for every rank
         if ranks.is_main:
             counts = sum(np.bincount(lists, minlength=len(codec.centroids)) for lists, _ in self._read(parts))
-            fastscan.add_codes(index, np.asarray(counts), self._read(parts))
+            fastscan.add_codes(index, np.asarray(counts), self._read(parts), ranks.device)
 
     def _parts(self, index: Any) -> dict[str, range]:
         """The rows that the index lacks, by the name of the file that their codes go in."""
@@ -123,6 +129,5 @@ class Filler:
         return safetensors.numpy.save({"lists": lists, "codes": codes})
 
     def _read(self, parts: dict[str, range]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for name in parts:
-            part = safetensors.numpy.load(self.work.read(name))
+        for part in ahead(lambda name: safetensors.numpy.load(self.work.read(name)), parts, 3):
             yield part["lists"], part["codes"]

@@ -10,7 +10,7 @@ from datastore.reader import Table
 from index.engines.streaming import stream
 
 MOST_RUNS = 16_384
-CHUNK_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
+CHUNK_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
 
 
 def sample_rows(start: int, stop: int, count: int, seed: int) -> np.ndarray:
@@ -34,7 +34,7 @@ def take(table: Table, rows: np.ndarray) -> torch.Tensor:
 
 def chunks(table: Table, start: int, stop: int, device: torch.device) -> Iterator[torch.Tensor]:
     """The keys of rows [start, stop) as (n, d) float16 tensors, read ahead of their use."""
-    size = max(1, CHUNK_BYTES.get(device.type, CHUNK_BYTES["cpu"]) // (2 * table.dimension))
+    size = max(1, CHUNK_BYTES[device.type] // (2 * table.dimension))
     return (_finite(keys, table) for _, keys in stream(table, range(start, stop), size, device))
 
 

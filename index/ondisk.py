@@ -9,7 +9,7 @@ from typing import Any
 import faiss
 import numpy as np
 
-from index.fastscan import list_views
+from index.blocks import list_views
 from index.recipe import BLOCK, Compressed, Recipe
 
 
@@ -82,4 +82,4 @@ class ListsOnDisk:
             if rows := self._ids[number].size // 8:
                 lists.resize(number, rows)
                 ids, codes = list_views(self._ivf, number)
-                ids.view(np.uint8)[:], codes[:] = self._ids[number], self._codes[number]
+                ids.view(np.uint8)[:], codes.ravel()[:] = self._ids[number], self._codes[number]

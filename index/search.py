@@ -66,7 +66,7 @@ class Searcher:
         usable = None if problem else record
         self.identity = usable.checksum if usable else f"{self.table.manifest.identity()}-{self.metric}"
         self._engine = self._index_engine(usable) if usable and self._wants_index() else self._exact_engine()
-        self._values = self.table.values
+        self.values = torch.from_numpy(self.table.values).to(self.device)
 
     def describe(self) -> dict[str, Any]:
         """How it searches: `mode` (index, rescored or exact), `metric`, `factory`, `nprobe` and `recall`."""
@@ -84,10 +84,9 @@ class Searcher:
         distances, ids = self._engine(queries, k)
         if self._description["mode"] == "rescored":
             distances, ids = self._rescore(queries, ids.to(queries.device))
-        rows = ids.cpu().numpy()
-        values = torch.from_numpy(self._values.take(rows)).to(queries.device).long()
+        values = self.values.take(ids.to(self.device)).to(queries.device).long()
         distances, ids = distances.to(queries.device), ids.to(queries.device)
-        if rows.min() < 0:
+        if (ids[:, -1] < 0).any():
             distances, values = distances.masked_fill(ids < 0, torch.inf), values.masked_fill(ids < 0, 0)
         return Neighbours(distances, ids, values)
 

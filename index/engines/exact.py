@@ -35,7 +35,7 @@ class Limits:
     tile_scores: int = 4 << 20
 
 
-GPU_LIMITS = Limits(torch.float16, None, 128 << 20, 1 << 30, tile_queries=8192, tile_scores=64 << 20)
+GPU_LIMITS = Limits(torch.float16, None, 64 << 20, 1 << 30, tile_queries=8192, tile_scores=64 << 20)
 
 
 class ExactSearch:

@@ -14,13 +14,14 @@ from datastore.errors import UserError
 from datastore.hardware import linear
 from index.codec import product_dtype
 from index.engines.choice import room_for_keys
-from index.engines.pages import Pages
+from index.engines.pages import Pages, Products, torch_products
 from index.engines.queries import Neighbours, checked, in_rounds, nothing_found
-from index.engines.scoring import Scoring, multiply
+from index.engines.scoring import Scoring
 from index.engines.streaming import numbered
 
 METRICS = (faiss.METRIC_L2, faiss.METRIC_INNER_PRODUCT)
-MAX_GROUP = 256
+MIN_GROUP, MAX_GROUP = 1, 256
+RUN = 16
 
 
 def _unwrap(index: Any) -> tuple[list[Any], Any]:
@@ -47,11 +48,21 @@ def _group(lists: Tensor) -> Tensor:
     """(groups, size) positions in (n,) lists, one list to a group. A short group repeats its last member."""
     ordered, order = lists.sort()
     counts = ordered.unique_consecutive(return_counts=True)[1]
-    size = min(MAX_GROUP, 1 << (len(lists) // len(counts) - 1).bit_length())
+    size = min(MAX_GROUP, max(MIN_GROUP, 1 << (len(lists) // len(counts) - 1).bit_length()))
     owners, parts = _spread(-(-counts // size))
     ends = counts.cumsum(0)[owners, None]
     members = ends - counts[owners, None] + size * parts[:, None] + torch.arange(size, device=lists.device)
     return order[torch.minimum(members, ends - 1)]
+
+
+def _least(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """As topk, which reads its input many times. The k least all lie in the k runs with the least minima."""
+    if scores.shape[1] < 2 * RUN * k:
+        return scores.topk(k, largest=False)
+    runs = scores.view(len(scores), -1, RUN)
+    chosen = runs.amin(dim=2).topk(k, largest=False, sorted=False).indices
+    best, places = runs.gather(1, chosen[:, :, None].expand(-1, -1, RUN)).flatten(1).topk(k, largest=False)
+    return best, chosen.gather(1, places // RUN) * RUN + places % RUN
 
 
 class TorchIVF:
@@ -92,6 +103,7 @@ class TorchIVF:
         self._coarse = Scoring(self._centroids.mean(dim=0), "l2" if by_distance else "ip", torch.float32)
         self._coarse_keys = self._coarse.block(0, self._centroids.clone())
         self._pages = Pages(ivf, device, self.dtype)
+        self._products = torch_products
 
     def search(self, queries: Tensor, k: int, nprobe: int) -> Neighbours:
         """(n, k) float32 distances and int64 ids, nearest first. A missing neighbour has +inf and -1."""
@@ -114,7 +126,7 @@ class TorchIVF:
             count = max(1, self.budget // (width * self._pages.size + nprobe * self._pages.width))
             rows, order, widths = order[:count], order[count:], widths[count:]
             scores, pages = self._score(queries[rows], lists[rows], width)
-            best, places = scores.topk(min(k, scores.shape[1]), largest=False)
+            best, places = _least(scores, min(k, scores.shape[1]))
             found = self._pages.ids[pages.gather(1, places // self._pages.size), places % self._pages.size]
             distances[rows, : best.shape[1]] = best.clamp(min=0) if self.is_l2 else best
             ids[rows, : best.shape[1]] = found.masked_fill_(best == torch.inf, -1)
@@ -145,21 +157,17 @@ class TorchIVF:
         lengths = pages.counts[lists]
         row_starts = width * torch.arange(count, device=self.device)[:, None]
         first_slots = (row_starts + lengths.cumsum(dim=1) - lengths).flatten()
-        scores = torch.full((count * width, pages.size), torch.inf, device=self.device)
-        sources = torch.zeros(count * width, dtype=torch.int64, device=self.device)
+        pairs, places = _spread(lengths.flatten())
+        sources = torch.full((count * width,), -1, device=self.device)
+        sources[first_slots[pairs] + places] = pages.firsts[lists.flatten()][pairs] + places
+        scores = torch.empty((count * width, pages.size), device=self.device)
+        scores.index_fill_(0, (sources < 0).nonzero().flatten(), torch.inf)
 
         groups = _group(lists.flatten())
         group_lists = lists.flatten()[groups[:, 0]]
         owners, parts = _spread(pages.counts[group_lists])
         numbers = pages.firsts[group_lists[owners]] + parts
-        per_product = (groups.shape[1] + pages.size) * pages.width + groups.shape[1] * pages.size
-        step = max(1, self.budget // 8 // per_product)
-        for owner, part, number in zip(
-            owners.split(step), parts.split(step), numbers.split(step), strict=True
-        ):
-            pairs = groups[owner]
-            products = multiply(weights[pairs], pages.decode(number))
-            slots = first_slots[pairs] + part[:, None]
-            scores[slots] = products.add_(pages.biases[number][:, None]).add_(constants[pairs][:, :, None])
-            sources[slots] = number[:, None]
+        self._products(
+            pages, Products(weights, constants, first_slots, groups, owners, parts, numbers), scores
+        )
         return scores.view(count, -1), sources.view(count, width)

@@ -1,28 +1,37 @@
 """The inverted lists of a FAISS index on a device, still compressed, cut into pages of equal size."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
 import torch
 from torch import Tensor
 
-# FastScan stores the rows of each 32 as 0, 8, 1, 9, ... in low nibbles, and 16 more than those in high ones.
-_FASTSCAN_PLACES = np.argsort(np.arange(16).reshape(2, 8).T.ravel())
+from index import blocks
+from index.engines.scoring import multiply
+
+TORCH_BATCH = {"cpu": 1 << 21, "cuda": 1 << 26}
+"""How many numbers a batch of products may hold."""
 
 
-def read_list(ivf: Any, number: int) -> tuple[np.ndarray, np.ndarray]:
-    """The (n,) int64 ids and (n, bytes) uint8 codes, low nibble first, of a list that is not empty."""
-    lists, rows = ivf.invlists, ivf.invlists.list_size(number)
-    ids, size = faiss.rev_swig_ptr(lists.get_ids(number), rows), ivf.pq.code_size
-    if not isinstance(ivf, faiss.IndexIVFPQFastScan):
-        return ids, faiss.rev_swig_ptr(lists.get_codes(number), rows * size).reshape(rows, size)
-    blocks = faiss.rev_swig_ptr(lists.get_codes(number), -(-rows // ivf.bbs) * ivf.bbs * size)
-    even, odd = blocks.reshape(-1, size, ivf.bbs // 32, 2, 16).transpose(3, 0, 2, 4, 1)[
-        ..., _FASTSCAN_PLACES, :
-    ]
-    halves = (even & 15) | (odd << 4), (even >> 4) | (odd & 240)
-    return ids, np.concatenate(halves, axis=2).reshape(-1, size)[:rows]
+class Products(NamedTuple):
+    """Groups of queries, each to be multiplied by every page of a list. A pair is a query and a list."""
+
+    weights: Tensor
+    """(pairs, width): distance = weights · residual + the row's bias + constant."""
+    constants: Tensor
+    """(pairs,) float32."""
+    first_slots: Tensor
+    """(pairs,) the row of the scores that the first page of the pair's list goes in."""
+    groups: Tensor
+    """(groups, size) pairs."""
+    owners: Tensor
+    """(products,) groups."""
+    parts: Tensor
+    """(products,) the page's place in its list."""
+    numbers: Tensor
+    """(products,) the page's number."""
 
 
 def _byte_codebooks(pq: Any) -> Tensor:
@@ -44,8 +53,9 @@ class Pages:
 
     def __init__(self, ivf: Any, device: torch.device, dtype: torch.dtype) -> None:
         rows = np.array([ivf.invlists.list_size(number) for number in range(ivf.nlist)])
-        # About a quarter of a list, so that an eighth is padding.
-        self.size = int(2 ** np.round(np.log2(np.clip(rows.mean() / 4, 32, 256))))
+        # About a quarter of a list, so that an eighth is padding, and whole blocks of FastScan's.
+        block = getattr(ivf, "bbs", 1)
+        self.size = math.lcm(block, int(2 ** np.round(np.log2(np.clip(rows.mean() / 4, 32, 256)))))
         counts = np.maximum(1, -(-rows // self.size))
         firsts = np.cumsum(counts) - counts
         self.counts, self.firsts = torch.from_numpy(counts).to(device), torch.from_numpy(firsts).to(device)
@@ -54,15 +64,18 @@ class Pages:
         self.ids = torch.full(shape, -1, device=device)
         self.codes = torch.zeros((*shape, ivf.pq.code_size), dtype=torch.uint8, device=device)
         for number in np.flatnonzero(rows).tolist():
-            for held, read in zip((self.ids, self.codes), read_list(ivf, number), strict=True):
+            for held, read in zip((self.ids, self.codes), blocks.list_views(ivf, number), strict=True):
                 held.flatten(0, 1)[firsts[number] * self.size :][: len(read)] = torch.from_numpy(read)
+        for codes in self.codes.flatten(0, 1).split(512 * self.size) if block > 1 else ():
+            codes.copy_(blocks.unpack(codes, block))
 
-        self._words = _byte_codebooks(ivf.pq).flatten(0, 1).to(device, dtype)
+        self.words = _byte_codebooks(ivf.pq).flatten(0, 1).to(device, dtype)
+        self.nibbles = torch.from_numpy(faiss.vector_to_array(ivf.pq.centroids)).to(device, dtype)
         self._offsets = 256 * torch.arange(ivf.pq.code_size, dtype=torch.int32, device=device)
-        self.width = ivf.pq.code_size * self._words.shape[1]
+        self.width = ivf.pq.code_size * self.words.shape[1]
         self.biases = torch.zeros(shape, device=device)
         if ivf.metric_type == faiss.METRIC_L2:
-            lengths = self._words.float().square().sum(dim=1)
+            lengths = self.words.float().square().sum(dim=1)
             for biases, codes in zip(self.biases.split(512), self.codes.split(512), strict=True):
                 biases.copy_(lengths[codes + self._offsets].sum(dim=2))
         self.biases.masked_fill_(self.ids < 0, torch.inf)
@@ -71,6 +84,18 @@ class Pages:
         """The (n, size, width) residuals of (n,) pages. An odd number of 4-bit slices adds one of zeros."""
         places = (self.codes[pages] + self._offsets).flatten()
         # A gather costs by the element, so move eight bytes as one where the words allow it.
-        words = self._words if self._words[0].nbytes % 8 else self._words.view(torch.int64)
+        words = self.words if self.words[0].nbytes % 8 else self.words.view(torch.int64)
         decoded = words.squeeze(1).index_select(0, places)
-        return decoded.view(self._words.dtype).view(len(pages), self.size, self.width)
+        return decoded.view(self.words.dtype).view(len(pages), self.size, self.width)
+
+
+def torch_products(pages: Pages, work: Products, scores: Tensor) -> None:
+    """Write each product's distances into (slots, page size) scores."""
+    members = work.groups.shape[1]
+    step = max(
+        1, TORCH_BATCH[scores.device.type] // ((members + pages.size) * pages.width + members * pages.size)
+    )
+    for owners, parts, numbers in zip(*(column.split(step) for column in work[-3:]), strict=True):
+        pairs = work.groups[owners]
+        products = multiply(work.weights[pairs], pages.decode(numbers)).add_(pages.biases[numbers][:, None])
+        scores[work.first_slots[pairs] + parts[:, None]] = products.add_(work.constants[pairs][:, :, None])

@@ -2,15 +2,31 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from datastore.reader import Table
 
-BLOCKS_AHEAD = 3
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+BLOCKS_AHEAD = {"cpu": 3, "cuda": 8}
+
+
+def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """Like map, with up to `threads` results in the making."""
+    making: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            making.append(pool.submit(work, item))
+            if len(making) == threads:
+                yield making.popleft().result()
+        while making:
+            yield making.popleft().result()
 
 
 def numbered(device: torch.device) -> torch.device:
@@ -27,8 +43,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 def _fetch(table: Table, rows: range, device: torch.device) -> Tensor:
     on_gpu = device.type == "cuda"
     keys = torch.empty((len(rows), table.dimension), dtype=torch.float16, pin_memory=on_gpu)
-    for batch in table.batches(rows.start, rows.stop):
-        keys.numpy()[batch.start - rows.start :][: len(batch.keys)] = batch.keys
+    table.read_keys(rows.start, keys.numpy())
     if not on_gpu:
         return keys
     # A blocking copy on a side stream holds up this thread alone.
@@ -40,12 +55,8 @@ def stream(table: Table, rows: range, block_rows: int, device: torch.device) -> 
     """The first row's number and the (m, d) float16 keys of each block of `rows`, in order."""
     starts = rows[::block_rows]
     parts = (range(start, min(start + block_rows, rows.stop)) for start in starts)
-    fetching: deque[Future[Tensor]] = deque()
-    with ThreadPoolExecutor(BLOCKS_AHEAD) as pool:
-        for start in starts:
-            while len(fetching) < BLOCKS_AHEAD and (part := next(parts, None)):
-                fetching.append(pool.submit(_fetch, table, part, numbered(device)))
-            keys = fetching.popleft().result()
-            if keys.is_cuda:
-                keys.record_stream(torch.cuda.current_stream(device))
-            yield start, keys
+    fetch = functools.partial(_fetch, table, device=numbered(device))
+    for start, keys in zip(starts, ahead(fetch, parts, BLOCKS_AHEAD[device.type]), strict=True):
+        if keys.is_cuda:
+            keys.record_stream(torch.cuda.current_stream(device))
+        yield start, keys

@@ -38,7 +38,7 @@ class Evidence(NamedTuple):
 class Retriever:
     def __init__(self, searcher: Searcher) -> None:
         self.searcher = searcher
-        self._values = values = torch.from_numpy(searcher.table.values).to(searcher.device)
+        self._values = values = searcher.values
         # Not through self: a cycle would keep a replaced index in memory.
         self._rarity = functools.cache(
             lambda size, device: Rarity(values.bincount(minlength=size).to(device))

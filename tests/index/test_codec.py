@@ -85,7 +85,7 @@ def test_the_scale_and_offset_of_keys_do_not_matter(scale, offset):
     keys = (np.float32(clustered(3000)) * scale + offset).astype(np.float16)
     index = fastscan.empty_index(train_codec(torch.tensor(keys), RECIPE, "l2", seed=0), "l2")
     lists, codes = (column.numpy() for column in fastscan.codec_of(index).encode(torch.tensor(keys)))
-    fastscan.add_codes(index, np.bincount(lists, minlength=32), [(lists, codes)])
+    fastscan.add_codes(index, np.bincount(lists, minlength=32), [(lists, codes)], torch.device("cpu"))
     faiss.extract_index_ivf(index).nprobe = 8
 
     ids = index.search(np.float32(keys[:100]), 30)[1]

@@ -37,7 +37,9 @@ def test_lists_filled_in_any_parts_and_appends_equal_those_of_faiss(appends, see
             )
             for rows in sizes
         ]
-        fastscan.add_codes(index, sum(np.bincount(lists, minlength=LISTS) for lists, _ in parts), parts)
+        fastscan.add_codes(
+            index, sum(np.bincount(lists, minlength=LISTS) for lists, _ in parts), parts, torch.device("cpu")
+        )
         index = faiss.deserialize_index(faiss.serialize_index(index))
         everything += parts
 

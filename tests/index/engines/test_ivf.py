@@ -24,7 +24,7 @@ def built(factory, metric="l2"):
     if factory == "ours":
         codec = train_codec(KEYS.half(), Compressed(16, 16, 8), metric, seed=0)
         index, (lists, codes) = empty_index(codec, metric), codec.encode(KEYS.half())
-        add_codes(index, np.bincount(lists, minlength=16), [(lists.numpy(), codes.numpy())])
+        add_codes(index, np.bincount(lists, minlength=16), [(lists.numpy(), codes.numpy())], CPU)
         return index
     index = faiss.index_factory(24, factory, FAISS_METRICS[metric])
     index.train(KEYS[:600].numpy())
