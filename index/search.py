@@ -28,7 +28,7 @@ from index.record import IndexRecord, is_whole, load_record, reading
 
 RESCORE_BYTES = 32 << 20
 
-# From (n, d) float32 queries and k to (n, k) distances and ids, on any device.
+# From (n, d) queries, which it checks, and k to (n, k) distances and ids, on any device.
 Engine = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 
@@ -77,13 +77,12 @@ class Searcher:
         if not isinstance(queries, Tensor):
             queries = torch.from_numpy(np.array(queries, np.float32, order="C"))
         k = min(self.options.k if k is None else k, self.table.rows)
-        queries = checked(queries, self.table.dimension, k, queries.device)
-        if not len(queries):
-            nothing = queries.new_empty((0, k))
+        if queries.shape[:1] == (0,):
+            nothing = torch.empty((0, k), device=queries.device)
             return Neighbours(nothing, nothing.long(), nothing.long())
         distances, ids = self._engine(queries, k)
         if self._description["mode"] == "rescored":
-            distances, ids = self._rescore(queries, ids.to(queries.device))
+            distances, ids = self._rescore(queries.detach().float(), ids.to(queries.device))
         values = self.values.take(ids.to(self.device)).to(queries.device).long()
         distances, ids = distances.to(queries.device), ids.to(queries.device)
         if (ids[:, -1] < 0).any():
@@ -140,10 +139,10 @@ class Searcher:
         return ExactSearch(self.table, self.metric, self.device).search
 
     def _index_engine(self, record: IndexRecord) -> Engine:
-        memory = memory_budget(self.options.index_memory)
+        memory, dimension = memory_budget(self.options.index_memory), self.table.dimension
         with reading(self._folder, record.file) as file:
             if record.bytes > memory:
-                index, searched = open_on_disk(file, parse(record.factory, self.table.dimension), memory)
+                index, searched = open_on_disk(file, parse(record.factory, dimension), memory)
             else:
                 index = searched = faiss.read_index(str(file))
         ivf = faiss.try_extract_index_ivf(index)
@@ -161,7 +160,8 @@ class Searcher:
             return functools.partial(TorchIVF(index, self.device).search, nprobe=ivf.nprobe)
 
         def search(queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-            distances, ids = map(torch.from_numpy, searched.search(queries.cpu().numpy(), k))
+            queries = checked(queries, dimension, k, torch.device("cpu"))
+            distances, ids = map(torch.from_numpy, searched.search(queries.numpy(), k))
             return distances.neg_() if record.metric == "ip" else distances.clamp_(min=0), ids
 
         return search

@@ -62,10 +62,11 @@ def _find_columns(header: list[str], options: CorpusOptions) -> list[str] | None
     return None
 
 
-def _require_columns(name: str, header: list[str], options: CorpusOptions) -> list[str]:
+def _require_columns(name: str, header: list[str], options: CorpusOptions, hint: str = "") -> list[str]:
     columns = _find_columns(header, options)
     if columns is None:
-        raise missing_field(name, next((f for f in options.named_fields if f not in header), "text"), header)
+        absent = next((field for field in options.named_fields if field not in header), "text")
+        raise UserError(f"{missing_field(name, absent, header)}{hint}")
     for column in columns:
         if header.count(column) > 1:
             raise UserError(f"{name} has several columns named {column!r}. Rename all but one.")
@@ -80,10 +81,9 @@ def _csv(name: str, lines: Iterable[str], delimiters: str, options: CorpusOption
     if not top:
         return
     dialect, header = _dialect(top, delimiters, options)
-    try:
-        _require_columns(name, header, options)
-    except UserError as error:
-        raise UserError(f"{error} The first line is read as the header: remove any title above it.") from None
+    _require_columns(
+        name, header, options, " The first line is read as the header: remove any title above it."
+    )
     rows, line = csv.reader(ended, strict=True, **dialect), first + 1
     try:
         for row in rows:

@@ -35,13 +35,17 @@ def ids_of(candidates: Tensor) -> Tensor:
     return candidates & MAX_ROWS
 
 
+def ascending(numbers: Tensor) -> Tensor:
+    """Each row, sorted. On a CPU, NumPy sorts and selects with vector instructions, and torch does not."""
+    return torch.from_numpy(np.sort(numbers.numpy())) if numbers.is_cpu else numbers.sort().values
+
+
 def smallest(candidates: Tensor, k: int, ordered: bool = False) -> Tensor:
     """The k best of each row of (n, at least k) candidates, which may be shuffled."""
     if not candidates.is_cpu:
         return candidates.topk(k, largest=False, sorted=ordered).values
-    # NumPy selects and sorts with vector instructions, which torch does not on a CPU.
     candidates.numpy().partition(k - 1)
-    return torch.from_numpy(np.sort(candidates.numpy()[:, :k])) if ordered else candidates[:, :k]
+    return ascending(candidates[:, :k]) if ordered else candidates[:, :k]
 
 
 def _places_below(scores: Tensor, bounds: Tensor) -> Tensor:

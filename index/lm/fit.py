@@ -89,11 +89,11 @@ def _log_probs(decision: tuple[Tensor, ...], inputs: Inputs, examples: Examples,
 def perplexity(examples: Examples, mixer: Plain | Gate | None = None) -> float:
     """Under a mixer, or of the model alone."""
     log_probs = examples.base
-    if isinstance(mixer, Gate):
-        inputs, rows = _inputs([examples], float(mixer.temperature)), torch.arange(len(log_probs))
-        log_probs = _log_probs(mixer.decide(inputs), inputs, examples, rows)
-    elif mixer:
-        log_probs = mixer(examples.evidence).of_tokens(examples.base, examples.values)
+    if mixer:
+        mixtures = ((chunk, mixer(chunk.evidence)) for chunk in _chunks(examples))
+        log_probs = torch.cat(
+            [mix.of_tokens(chunk.base, chunk.values, chunk.bands) for chunk, mix in mixtures]
+        )
     return float(log_probs.double().mean().neg().exp())
 
 

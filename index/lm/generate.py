@@ -48,11 +48,7 @@ def generate(options: GenerateOptions) -> Generated:
     store, device = Store(options.store), Ranks(alone=True).device
     loaded, searcher = open_stored(store, options, options, device)
     prompt = encode_prompt(loaded, options.prompt, source_prefix(store))
-    if (room := room_after(loaded, prompt)) is not None and options.max_new_tokens > room:
-        raise UserError(
-            f"The prompt has {len(prompt):,} tokens, which leaves the model room for {max(room, 0):,} more. "
-            "Shorten it, or lower --max-new-tokens."
-        )
+    require_room(loaded, prompt, options.max_new_tokens, "--max-new-tokens")
     sampling = {"do_sample": True, "top_k": 0, "top_p": options.top_p} if options.sample else {}
     with KnnLM(loaded.model, Augmented(loaded.model, searcher, options)), torch.random.fork_rng():
         torch.manual_seed(options.seed)
@@ -89,6 +85,14 @@ def room_after(loaded: LoadedModel, prompt: Sequence[int]) -> int | None:
     if limit and loaded.model.config.is_encoder_decoder:
         return limit - 1 if len(prompt) <= limit else 0
     return limit and limit - len(prompt)
+
+
+def require_room(loaded: LoadedModel, prompt: Sequence[int], tokens: int, option: str) -> None:
+    if (room := room_after(loaded, prompt)) is not None and tokens > room:
+        raise UserError(
+            f"The prompt has {len(prompt):,} tokens, which leaves the model room for {max(room, 0):,} more. "
+            f"Shorten it, or lower {option}."
+        )
 
 
 def end_tokens(loaded: LoadedModel) -> set[int]:

@@ -24,10 +24,15 @@ class Mixture(NamedTuple):
     bands: Tensor | None = None
     """(vocabulary,)."""
 
-    def of_tokens(self, base: Tensor, tokens: Tensor) -> Tensor:
-        """(n,) log-probabilities of (n,) tokens, whose log-probabilities under the model are `base`."""
+    def of_tokens(self, base: Tensor, tokens: Tensor, bands: Tensor | None = None) -> Tensor:
+        """(n,) log-probabilities of (n,) tokens, whose log-probabilities under the model are `base`.
+
+        bands: (n,), the tokens' bands, where they are not those of the whole store.
+        """
         if self.tilts is not None and self.bands is not None:
-            base = base + self.tilts.gather(1, self.bands[tokens, None])[:, 0]
+            base = (
+                base + self.tilts.gather(1, (self.bands[tokens] if bands is None else bands)[:, None])[:, 0]
+            )
         return interpolate(base, share_of(self.shares, self.values, tokens), self.weight)
 
     def of_vocabulary(self, log_probs: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from datastore.errors import UserError
 from datastore.launch import run_on_ranks
@@ -15,6 +16,7 @@ from datastore.progress import progress
 from datastore.ranks import Ranks
 from datastore.reader import Rows, Store
 from datastore.storage import Folder, split_file
+from index.engines.shortlist import ascending
 from index.lm.config import TargetsOptions
 from index.lm.mix import shares
 from index.lm.tuning import tuned_temperature
@@ -107,9 +109,7 @@ def _search(batches: Iterable[Rows], searcher: Searcher, temperature: float) -> 
             keys = torch.tensor(rows.keys[start : start + step], device=searcher.device)
             found = _without_self(searcher.search(keys, searcher.options.k + 1), rows.start + start)
             weights = shares(found, temperature) if found.ids.numel() else found.distances
-            yield sparse_targets(
-                weights.cpu().numpy(), found.values.cpu().numpy(), rows.values[start : start + step]
-            )
+            yield sparse_targets(weights, found.values, rows.values[start : start + step])
 
 
 def _without_self(found: Neighbours, first_row: int) -> Neighbours:
@@ -122,28 +122,25 @@ def _without_self(found: Neighbours, first_row: int) -> Neighbours:
     return Neighbours(*(part.gather(1, kept) for part in found))
 
 
-def sparse_targets(shares: np.ndarray, values: np.ndarray, labels: np.ndarray) -> pa.RecordBatch:
+def sparse_targets(shares: Tensor, values: Tensor, labels: np.ndarray) -> pa.RecordBatch:
     """Add up each row's (n, k) float32 shares by their (n, k) int64 values, likeliest first.
 
-    Both sorts are of integers that carry their payload in the low bits, which NumPy sorts with vector
-    instructions. Probabilities that round to 0 in float16 are left out.
+    Both sorts are of integers that carry their payload in the low bits. Probabilities that round to 0 in
+    float16 are left out.
     """
-    by_value = np.sort(values << 32 | shares.view(np.uint32), axis=1)
-    tokens = by_value >> 32
-    opens = np.ones(tokens.shape, bool)
-    opens[:, 1:] = tokens[:, 1:] != tokens[:, :-1]
-    firsts = np.flatnonzero(opens)
-    totals = np.add.reduceat(by_value.astype(np.uint32).view(np.float32).ravel(), firsts)
-    bits = torch.from_numpy(totals).half().numpy().view(np.uint16).astype(np.int64)
-    rows = firsts // max(tokens.shape[1], 1)
-    ordered = np.sort((rows << 47 | (0x7FFF - bits) << 32 | tokens.ravel()[firsts])[bits > 0])
-    offsets = np.searchsorted(ordered, np.arange(len(labels) + 1) << 47).astype(np.int32)
-    probabilities = (0x7FFF - (ordered >> 32 & 0x7FFF)).astype(np.uint16).view(np.float16)
-    lists = [
-        pa.ListArray.from_arrays(offsets, pa.array(flat))
-        for flat in (ordered.astype(np.int32), probabilities)
-    ]
-    return pa.record_batch([np.diff(offsets), *lists, labels], schema=SCHEMA)
+    by_value = ascending(values << 32 | shares.view(torch.int32))
+    tokens, closes = by_value >> 32, torch.ones_like(values, dtype=torch.bool)
+    closes[:, :-1] = tokens[:, 1:] != tokens[:, :-1]
+    lasts = closes.flatten().nonzero()[:, 0]
+    running = by_value.int().view(torch.float32).flatten().cumsum(0, dtype=torch.float64).take(lasts)
+    bits = running.diff(prepend=running.new_zeros(1)).half().view(torch.int16).long()
+    rows = lasts // max(tokens.shape[1], 1)
+    ordered = ascending((rows << 47 | (0x7FFF - bits) << 32 | tokens.take(lasts))[bits > 0])
+    offsets = torch.searchsorted(ordered, torch.arange(len(labels) + 1, device=ordered.device) << 47)
+    edges = offsets.int().cpu().numpy()
+    probabilities = (0x7FFF - (ordered >> 32 & 0x7FFF)).short().view(torch.float16)
+    lists = [pa.ListArray.from_arrays(edges, flat.cpu().numpy()) for flat in (ordered.int(), probabilities)]
+    return pa.record_batch([np.diff(edges), *lists, labels], schema=SCHEMA)
 
 
 def _publish(folder: Folder, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from datastore.errors import UserError
 from datastore.windows import text_tokens
-from index.lm.generate import room_after
+from index.lm.generate import require_room, room_after
 from index.service.batch import require_cache
 from index.service.choice import Choice, Delta, Token
 from index.service.errors import Refusal
@@ -105,12 +105,10 @@ def _length(prompt: list[int], asked: int | None, usual: int, served: Served) ->
     if room is None and len(prompt) > (context := served.settings.windowing.context):
         message = f"The prompt has {len(prompt):,} tokens, and this store reads {context:,}. Shorten it."
         raise Refusal(400, message, "context_length_exceeded", "prompt")
-    if room is not None and room < (asked or 1):
-        message = (
-            f"The prompt has {len(prompt):,} tokens, which leaves the model room for {max(room, 0):,} more. "
-            "Shorten it, or lower max_tokens."
-        )
-        raise Refusal(400, message, "context_length_exceeded", "max_tokens")
+    try:
+        require_room(served.loaded, prompt, asked or 1, "max_tokens")
+    except UserError as error:
+        raise Refusal(400, str(error), "context_length_exceeded", "max_tokens") from None
     return asked or min(usual, room or usual)
 
 

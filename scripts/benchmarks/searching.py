@@ -3,7 +3,6 @@
 import json
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +22,8 @@ from index.engines.ivf import TorchIVF
 from index.engines.scans import trusted_scan
 from index.engines.streaming import stream
 from scripts.benchmarks import synthetic
+from scripts.benchmarks.usual import DEVICE, ON_GPU, now
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 CHUNK_QUERIES, CHUNK_KEYS = (4096, 131_072) if ON_GPU else (1024, 16_384)
 MATMUL_KEYS = CHUNK_KEYS if ON_GPU else 4096  # On a CPU, larger products spend their time on page faults.
 RECALL_QUERIES = 256 if ON_GPU else 64
@@ -49,11 +47,9 @@ def median_seconds(work: Callable[[], Any], repeats: int) -> float:
     """On a GPU, after one run that warms it up."""
     times = []
     for _ in range(repeats + ON_GPU):
-        began = time.perf_counter()
+        began = now()
         work()
-        if ON_GPU:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
+        times.append(now() - began)
     return statistics.median(times[-repeats:])
 
 

@@ -19,9 +19,8 @@ from index.build import make_index
 from index.config import IndexOptions
 from scripts.benchmarks import building, searching, synthetic
 from scripts.benchmarks.indexing import fill_usual, train_usual
-from scripts.benchmarks.usual import DEVICE, DTYPES, now
+from scripts.benchmarks.usual import DEVICE, DTYPES, ON_GPU, now
 
-ON_GPU = DEVICE.type == "cuda"
 LLAMA_1B = transformers.LlamaConfig(
     vocab_size=128256,
     hidden_size=2048,

@@ -16,13 +16,14 @@ from datastore.hook import find_layer
 from datastore.windows import SOURCE, Span, Windowing
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
 # Emulated bfloat16 would take hours.
 HAS_BFLOAT16 = resolve_dtype("auto", DEVICE) == torch.bfloat16
 DTYPES: tuple[Precision, ...] = ("float32", "bfloat16") if HAS_BFLOAT16 else ("float32",)
 
 
 def now() -> float:
-    if DEVICE.type == "cuda":
+    if ON_GPU:
         torch.cuda.synchronize()
     return time.perf_counter()
 
