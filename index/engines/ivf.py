@@ -14,13 +14,13 @@ from datastore.errors import UserError
 from datastore.hardware import linear
 from index.codec import product_dtype
 from index.engines.choice import room_for_keys
-from index.engines.pages import Pages, Products, torch_products
+from index.engines.pages import Pages, Products
+from index.engines.products import GROUP_SIZES, torch_products, trusted_products
 from index.engines.queries import Neighbours, checked, in_rounds, nothing_found
 from index.engines.scoring import Scoring
 from index.engines.streaming import numbered
 
 METRICS = (faiss.METRIC_L2, faiss.METRIC_INNER_PRODUCT)
-MIN_GROUP, MAX_GROUP = 1, 256
 RUN = 16
 
 
@@ -48,7 +48,8 @@ def _group(lists: Tensor) -> Tensor:
     """(groups, size) positions in (n,) lists, one list to a group. A short group repeats its last member."""
     ordered, order = lists.sort()
     counts = ordered.unique_consecutive(return_counts=True)[1]
-    size = min(MAX_GROUP, max(MIN_GROUP, 1 << (len(lists) // len(counts) - 1).bit_length()))
+    sizes = GROUP_SIZES[lists.device.type]
+    size = next((size for size in sizes if size >= len(lists) // len(counts)), sizes[-1])
     owners, parts = _spread(-(-counts // size))
     ends = counts.cumsum(0)[owners, None]
     members = ends - counts[owners, None] + size * parts[:, None] + torch.arange(size, device=lists.device)
@@ -95,15 +96,18 @@ class TorchIVF:
         (steps, ivf), device = _unwrap(faiss_index), numbered(device)
         self.device, self.dimension, self.is_l2 = device, faiss_index.d, ivf.metric_type == faiss.METRIC_L2
         self.dtype = dtype or (product_dtype(device) if device.type == "cuda" else torch.float32)
-        # The most scores held at once. A batch of products takes an eighth as many numbers.
-        self.budget = 1 << (29 if device.type == "cuda" else 24)
         self._transforms = [_affine(step, device) for step in steps]
         self._centroids = torch.from_numpy(ivf.quantizer.reconstruct_n(0, ivf.nlist)).to(device)
         by_distance = ivf.quantizer.metric_type == faiss.METRIC_L2
         self._coarse = Scoring(self._centroids.mean(dim=0), "l2" if by_distance else "ip", torch.float32)
         self._coarse_keys = self._coarse.block(0, self._centroids.clone())
         self._pages = Pages(ivf, device, self.dtype)
-        self._products = torch_products
+        fusable = device.type == "cuda" and self.dtype != torch.float32
+        self._products = trusted_products(self._pages) if fusable else torch_products
+        # The most scores held at once. The more queries go together, the less often a page is decoded.
+        self.budget = (
+            min(max(room_for_keys(device) // 16, 1 << 28), 1 << 31) if device.type == "cuda" else 1 << 24
+        )
 
     def search(self, queries: Tensor, k: int, nprobe: int) -> Neighbours:
         """(n, k) float32 distances and int64 ids, nearest first. A missing neighbour has +inf and -1."""
@@ -147,8 +151,7 @@ class TorchIVF:
         else:
             weights = (-queries).expand_as(centroids)
             constants = torch.linalg.vecdot(weights, centroids)
-        padding = (0, self._pages.width - weights.shape[2])
-        return torch.nn.functional.pad(weights.to(self.dtype), padding).flatten(0, 1), constants.flatten()
+        return self._pages.widen(weights.flatten(0, 1)), constants.flatten()
 
     def _score(self, queries: Tensor, lists: Tensor, width: int) -> tuple[Tensor, Tensor]:
         """(n, width * page size) distances to the rows of (n, nprobe) lists, and their (n, width) pages."""

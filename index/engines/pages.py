@@ -7,12 +7,9 @@ import faiss
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from index import blocks
-from index.engines.scoring import multiply
-
-TORCH_BATCH = {"cpu": 1 << 21, "cuda": 1 << 26}
-"""How many numbers a batch of products may hold."""
 
 
 class Products(NamedTuple):
@@ -49,6 +46,7 @@ class Pages:
 
     codes: (pages, size, bytes) uint8. ids: (pages, size) int64.
     biases: (pages, size) float32, the squared length of a decoded residual for L2, and otherwise 0.
+    words: (bytes * 256, a power of two), what each value of each byte stands for, then zeros.
     """
 
     def __init__(self, ivf: Any, device: torch.device, dtype: torch.dtype) -> None:
@@ -69,8 +67,11 @@ class Pages:
         for codes in self.codes.flatten(0, 1).split(512 * self.size) if block > 1 else ():
             codes.copy_(blocks.unpack(codes, block))
 
-        self.words = _byte_codebooks(ivf.pq).flatten(0, 1).to(device, dtype)
-        self.nibbles = torch.from_numpy(faiss.vector_to_array(ivf.pq.centroids)).to(device, dtype)
+        books = _byte_codebooks(ivf.pq).flatten(0, 1)
+        self._word_width = books.shape[1]
+        self.words = pad(books, (0, (1 << (books.shape[1] - 1).bit_length()) - books.shape[1])).to(
+            device, dtype
+        )
         self._offsets = 256 * torch.arange(ivf.pq.code_size, dtype=torch.int32, device=device)
         self.width = ivf.pq.code_size * self.words.shape[1]
         self.biases = torch.zeros(shape, device=device)
@@ -80,22 +81,18 @@ class Pages:
                 biases.copy_(lengths[codes + self._offsets].sum(dim=2))
         self.biases.masked_fill_(self.ids < 0, torch.inf)
 
+    def widen(self, vectors: Tensor) -> Tensor:
+        """(n, d) vectors as (n, width), with zeros where decoded residuals have them."""
+        shape = (self.codes.shape[2], self._word_width)
+        pieces = pad(vectors.to(self.words.dtype), (0, math.prod(shape) - vectors.shape[1])).unflatten(
+            1, shape
+        )
+        return pad(pieces, (0, self.words.shape[1] - self._word_width)).flatten(1)
+
     def decode(self, pages: Tensor) -> Tensor:
-        """The (n, size, width) residuals of (n,) pages. An odd number of 4-bit slices adds one of zeros."""
+        """The (n, size, width) residuals of (n,) pages."""
         places = (self.codes[pages] + self._offsets).flatten()
         # A gather costs by the element, so move eight bytes as one where the words allow it.
         words = self.words if self.words[0].nbytes % 8 else self.words.view(torch.int64)
         decoded = words.squeeze(1).index_select(0, places)
         return decoded.view(self.words.dtype).view(len(pages), self.size, self.width)
-
-
-def torch_products(pages: Pages, work: Products, scores: Tensor) -> None:
-    """Write each product's distances into (slots, page size) scores."""
-    members = work.groups.shape[1]
-    step = max(
-        1, TORCH_BATCH[scores.device.type] // ((members + pages.size) * pages.width + members * pages.size)
-    )
-    for owners, parts, numbers in zip(*(column.split(step) for column in work[-3:]), strict=True):
-        pairs = work.groups[owners]
-        products = multiply(work.weights[pairs], pages.decode(numbers)).add_(pages.biases[numbers][:, None])
-        scores[work.first_slots[pairs] + parts[:, None]] = products.add_(work.constants[pairs][:, :, None])

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from datastore.progress import say
 from index.engines.scoring import Block, Probes
 from index.engines.shortlist import MISSING, Shortlist
+from index.engines.trust import passes
 
 # The last argument is how many scores may be held at once.
 Scan = Callable[[Shortlist, Probes, Block, int], None]
@@ -70,11 +70,4 @@ def _scans_agree(device: torch.device, dimension: int) -> bool:
 @functools.cache
 def trusted_scan(device: torch.device, dimension: int) -> Scan:
     """The fused scan of float16 keys if it gives the same answers as torch on this device, else torch's."""
-    try:
-        if _scans_agree(device, dimension):
-            return fused_scan
-        reason = "its answers differ from torch's"
-    except Exception as error:  # Triton may be absent, or lack a C compiler or support for this GPU.
-        reason = f"{type(error).__name__}: {error}"
-    say(f"The fused search kernel failed its check on {device} ({reason}). Using slower torch code instead.")
-    return torch_scan
+    return fused_scan if passes(lambda: _scans_agree(device, dimension), device) else torch_scan

@@ -1,7 +1,13 @@
 """build-datastore beside the usual recipe, and beside its limits: the model alone and the disk alone."""
 
 import json
+import statistics
+import subprocess
 import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -22,7 +28,7 @@ from datastore.model import load_model
 from datastore.shard import BATCH_BYTES, SHARD_BYTES, ShardWriter, row_bytes
 from datastore.storage import Folder
 from datastore.text import StoredText
-from scripts.benchmarks.usual import DEVICE, DTYPES, UsualModel, now
+from scripts.benchmarks.usual import DEVICE, DTYPES, ON_GPU, UsualModel, now
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +105,29 @@ def matrix_rate(dtype: str) -> float:
     return 20 * size**3 / (now() - began)
 
 
+@contextmanager
+def gpu_samples() -> Iterator[list[tuple[float, float]]]:
+    """Gains (time, the share of the last moment in which a kernel ran) until the block ends."""
+    samples: list[tuple[float, float]] = []
+    if not ON_GPU:
+        yield samples
+        return
+    gpu = f"--id=GPU-{torch.cuda.get_device_properties(DEVICE).uuid}"
+    command = [
+        "nvidia-smi",
+        gpu,
+        "--query-gpu=utilization.gpu",
+        "--format=csv,noheader,nounits",
+        "--loop-ms=100",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as monitor, ThreadPoolExecutor(1) as pool:
+        pool.submit(samples.extend, ((time.perf_counter(), int(line) / 100) for line in monitor.stdout))
+        try:
+            yield samples
+        finally:
+            monitor.terminate()
+
+
 def run(options: Options) -> dict[str, Any]:
     reading = {field.name: getattr(options, field.name) for field in fields(CorpusOptions)}
     figures: dict[str, Any] = {}
@@ -109,7 +138,8 @@ def run(options: Options) -> dict[str, Any]:
             build = BuildOptions(
                 corpus=options.corpus, model=options.model, out=out, dtype=dtype, workers=1, **reading
             )
-            built = build_datastore(build)
+            with gpu_samples() as samples:
+                built, ended = build_datastore(build), now()
             row = figures[dtype] = {"rows": built.rows, "usual": usual, "ours": built.rows_per_second}
             row["speedup"] = built.rows_per_second / usual
             if options.limits:
@@ -117,10 +147,11 @@ def run(options: Options) -> dict[str, Any]:
                 row["disk_alone"] = disk_alone(Path(name, f"disk-{dtype}"), built.dimension)
                 tokenising = inspect_store(InspectOptions(store=out)).seconds["tokenise"]
                 row["keys_to_disk"] = built.rows / (built.seconds - tokenising)
+                if busy := [share for at, share in samples if at > ended - built.seconds + tokenising]:
+                    row["gpu_busy"] = statistics.mean(busy)
+                row["matrix_rate"] = matrix_rate(dtype)
                 row["share_of_limit"] = row["keys_to_disk"] / min(row["model_alone"], row["disk_alone"])
-                row["share_of_matrix_rate"] = (
-                    row["keys_to_disk"] * row.pop("flop_per_row") / matrix_rate(dtype)
-                )
+                row["share_of_matrix_rate"] = row["keys_to_disk"] * row["flop_per_row"] / row["matrix_rate"]
     return figures
 
 

@@ -119,8 +119,8 @@ def exact_figures(store: Store, queries: Tensor, truth: Tensor, options: Options
     }
 
 
-def ivf_figures(location: Path, queries: Tensor, truth: Tensor, options: Options) -> dict[str, Any]:
-    built = make_index(IndexOptions(store=str(location), workers=1))
+def ivf_figures(store: Store, queries: Tensor, truth: Tensor, options: Options) -> dict[str, Any]:
+    built = make_index(IndexOptions(store=store.folder.root, workers=1))
     index, on_host = faiss.read_index(built.path), queries.cpu().numpy()
     if built.nprobe is None:
         return {"factory": built.factory}  # A store this small gets a flat index.
@@ -134,25 +134,23 @@ def ivf_figures(location: Path, queries: Tensor, truth: Tensor, options: Options
         figures[f"{prefix}recall"] = recall(search(len(truth)), truth)
         seconds = median_seconds(lambda search=search: search(len(queries)), options.repeats)
         figures[f"{prefix}queries_per_second"] = len(queries) / seconds
+        figures[f"{prefix}one_query_seconds"] = median_seconds(
+            lambda search=search: search(1), options.repeats
+        )
     return figures | {"speedup": figures["queries_per_second"] / figures["baseline_queries_per_second"]}
 
 
-def search_figures(store: Store, options: Options) -> dict[str, Any]:
+def questions(store: Store, options: Options) -> tuple[Tensor, Tensor]:
+    """Queries, and the true neighbours of the first few."""
     queries = synthetic.generate(options.queries, options.dimension, 0, DEVICE).float()
-    truth = true_neighbours(store, queries[:RECALL_QUERIES], options.k)
-    return {
-        "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
-        **{name: getattr(options, name) for name in ("rows", "dimension", "queries", "k")},
-        "exact": exact_figures(store, queries, truth, options),
-        "ivf": ivf_figures(Path(store.folder.root), queries, truth, options),
-    }
+    return queries, true_neighbours(store, queries[:RECALL_QUERIES], options.k)
 
 
 def run(options: Options) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-        return search_figures(
-            synthetic.write_store(Path(scratch), options.rows, options.dimension, DEVICE), options
-        )
+        store = synthetic.write_store(Path(scratch), options.rows, options.dimension, DEVICE)
+        asked = (store, *questions(store, options), options)
+        return {"exact": exact_figures(*asked), "ivf": ivf_figures(*asked)}
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,22 +89,27 @@ def draw(speedups: dict[str, float], file: Path) -> None:
     figure.savefig(file, dpi=120)
 
 
-def run(options: Options) -> dict[str, Any]:
-    stages = {
-        f"Keys to disk, {name}": keys_figures(*model, options.scratch) for name, model in MODELS.items()
-    }
+def stages(scratch: Path | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    for name, model in MODELS.items():
+        yield f"Keys to disk, {name}", keys_figures(*model, scratch)
     sizes = searching.Options()
-    with tempfile.TemporaryDirectory(dir=options.scratch) as name:
+    with tempfile.TemporaryDirectory(dir=scratch) as name:
         store = synthetic.write_store(Path(name), sizes.rows, sizes.dimension, DEVICE)
-        stages[f"Index of {sizes.rows:,} keys"] = index_figures(store)
-        searches = searching.search_figures(store, sizes)
-    stages["Exact search"] = searches["exact"]
-    if ON_GPU:  # a CPU searches the index with FAISS itself
-        stages["IVF search"] = searches["ivf"]
+        yield f"Index of {sizes.rows:,} keys", index_figures(store)
+        queries, truth = searching.questions(store, sizes)
+        yield "Exact search", searching.exact_figures(store, queries, truth, sizes)
+        if ON_GPU:  # a CPU searches the index with FAISS itself
+            yield "IVF search", searching.ivf_figures(store, queries, truth, sizes)
+
+
+def run(options: Options) -> dict[str, Any]:
     options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "results.json").write_text(json.dumps(stages, indent=2))
-    draw({name: figures["speedup"] for name, figures in stages.items()}, options.out / "chart.png")
-    return stages
+    results = {}
+    for name, figures in stages(options.scratch):
+        results[name] = figures
+        (options.out / "results.json").write_text(json.dumps(results, indent=2))
+    draw({name: figures["speedup"] for name, figures in results.items()}, options.out / "chart.png")
+    return results
 
 
 if __name__ == "__main__":

@@ -72,6 +72,21 @@ def trusted_scan_name(device, dimension):
     return trusted_scan(torch.device(device), dimension).__name__
 
 
+def search_pages(serialised, queries, device):
+    """The way of multiplying that passes its check, and the distances and ids of every row by that way."""
+    import faiss
+
+    from index.engines import products
+    from index.engines.ivf import TorchIVF
+
+    products.GROUP_SIZES["cpu"] = products.GROUP_SIZES["cuda"]
+    index = faiss.deserialize_index(serialised)
+    engine = TorchIVF(index, torch.device(device), torch.float16)
+    engine._products = products.trusted_products(engine._pages)
+    found = engine.search(torch.from_numpy(queries), index.ntotal, index.nlist)
+    return engine._products.__name__, *(part.cpu().numpy() for part in found)
+
+
 def compile_for_h100(dimension):
     """The PTX and the bytes of shared memory, specialised as a launch would."""
     import triton

@@ -45,7 +45,9 @@ def by_torch(engine, k, nprobe, queries=QUERIES):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("metric", ["l2", "ip"])
 @pytest.mark.parametrize("factory", PLAIN)
-@pytest.mark.parametrize(("k", "nprobe", "budget"), [(1, 1, 1 << 24), (50, 5, 20_000), (3100, 999, 1 << 20)])
+@pytest.mark.parametrize(
+    ("k", "nprobe", "budget"), [(1, 1, 1 << 24), (7, 9, 1 << 24), (50, 5, 20_000), (3100, 999, 1 << 20)]
+)
 def test_distances_are_those_of_faiss(factory, metric, k, nprobe, budget, device):
     index = built(factory, metric)
     engine = TorchIVF(index, torch.device(device), torch.float32)

@@ -3,6 +3,8 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import faiss
+import numpy as np
 import pytest
 import torch
 
@@ -46,6 +48,22 @@ def test_a_burst_of_near_keys_around_the_capacity_loses_nothing(triton_process, 
 def test_the_kernel_passes_its_own_check(triton_process):
     device, call = triton_process
     assert call(cases.trusted_scan_name, device, 80) == "fused_scan"
+
+
+@pytest.mark.parametrize("factory", ["IVF4,PQ12x4fsr", "IVF4,PQ3x4np", "IVF4,PQ4np", "IVF40,PQ24x4fsr"])
+def test_the_page_kernel_gives_distances_to_the_decoded_rows(triton_process, factory):
+    device, call = triton_process
+    keys, queries = np.split(np.random.default_rng(0).normal(size=(720, 24)).astype(np.float32), [700])
+    index = faiss.index_factory(24, factory)
+    index.train(keys)
+    index.add(keys)
+    wanted = cases.all_distances(queries, index.reconstruct_n(0, len(keys)), "l2")
+
+    name, distances, ids = call(cases.search_pages, faiss.serialize_index(index), queries, device)
+
+    assert name == "fused_products"
+    np.testing.assert_array_equal(np.sort(ids), np.arange(len(keys))[None].repeat(len(queries), 0))
+    np.testing.assert_allclose(distances, np.take_along_axis(wanted, ids, axis=1), atol=0.05)
 
 
 def test_the_kernel_compiles_to_hopper_matrix_instructions(tmp_path, monkeypatch):
