@@ -56,7 +56,7 @@ class KeyHook:
         self.model, self.layer, self.stop = model, layer, stop
         self._keys: torch.Tensor | None = None
 
-    def __enter__(self) -> "KeyHook":
+    def __enter__(self) -> KeyHook:
         if self.layer == FINAL:
             decoder = self.model.get_decoder()
             self._handle = decoder.register_forward_hook(lambda _, __, outputs: self._catch(outputs[0]))

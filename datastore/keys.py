@@ -91,7 +91,7 @@ class KeyExtractor:
         positions = np.array([[0, 1, 2, 0, 1]] * 2)
         try:
             packed = self._trial([[3, 4, 5, 6, 7], [9, 8, 3, 6, 7]], position_ids=positions)[:, 3:]
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return False
         return torch.equal(packed[0], packed[1]) and _agree(packed[0], self._trial([[6, 7]])[0])
 

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,11 +20,10 @@ from datastore.config import RankOptions
 from datastore.errors import UserError
 from datastore.ranks import PATIENCE, Ranks
 
-Options = TypeVar("Options", bound=RankOptions)
-Result = TypeVar("Result")
 
-
-def run_on_ranks(job: Callable[[Options, Ranks], Result], options: Options) -> Result:
+def run_on_ranks[Options: RankOptions, Result](
+    job: Callable[[Options, Ranks], Result], options: Options
+) -> Result:
     """Run a module-level function on every rank. Returns the main rank's result, or under a launcher
     this rank's."""
     gpus = torch.cuda.device_count()
@@ -88,7 +87,7 @@ def _collect(processes: dict[Connection, subprocess.Popen[bytes]]) -> list[Any]:
                 continue
             try:
                 results[pipe] = pipe.recv()
-            except (EOFError, ConnectionError):
+            except EOFError, ConnectionError:
                 status = process.wait()
                 cause = f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
                 raise UserError(f"Rank {rank} died with {cause}. Rerun the command to resume.") from None

@@ -27,7 +27,7 @@ class Fingerprint:
     vocabulary: str | None = None
     """Of the tokenizer's own tokens, where it is known."""
 
-    def matches(self, other: "Fingerprint") -> bool:
+    def matches(self, other: Fingerprint) -> bool:
         ours, theirs = (
             {"signs": side.signs, "vocabulary": side.vocabulary} | side.rounded for side in (self, other)
         )

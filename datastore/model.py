@@ -37,7 +37,7 @@ class LoadedModel:
     fingerprint: Fingerprint
 
     @classmethod
-    def named(cls, name: str, model: Any, tokenizer: Any) -> "LoadedModel":
+    def named(cls, name: str, model: Any, tokenizer: Any) -> LoadedModel:
         """A folder is named by its full path, so that a store finds its model from anywhere."""
         name = str(Path(name).resolve()) if Path(name).exists() else name
         vocabulary = None if tokenizer is None else _hash_vocabulary(tokenizer)

@@ -18,7 +18,7 @@ class Origin:
     options: dict[str, Any]
     """The corpus options that differ from their defaults."""
 
-    def is_same(self, other: "Origin") -> bool:
+    def is_same(self, other: Origin) -> bool:
         return (self.digests, self.options) == (other.digests, other.options)
 
 

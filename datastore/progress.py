@@ -1,8 +1,12 @@
 """Messages and progress bars. Both go to stderr, so that stdout holds only the result."""
 
 import sys
+import threading
 
 from tqdm import tqdm
+
+# Its own lock is for processes too, and starts a helper process that complains when this one is killed.
+tqdm.set_lock(threading.RLock())
 
 
 def say(message: str) -> None:

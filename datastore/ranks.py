@@ -3,14 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from datastore.errors import UserError
-
-T = TypeVar("T")
 
 # Ranks wait this long for the main one to tokenise or train. A dead rank is noticed without it.
 PATIENCE = timedelta(days=7)
@@ -33,10 +31,10 @@ class Ranks:
                 raise UserError("WORLD_SIZE is set, but no process group formed. Unset it, or use torchrun.")
         self.is_main = self.index == 0
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def share[T](self, items: Sequence[T]) -> Sequence[T]:
         return items[self.index :: self.count]
 
-    def from_main(self, compute: Callable[[], T]) -> T:
+    def from_main[T](self, compute: Callable[[], T]) -> T:
         """Compute on the main rank alone, and give every rank the result."""
         if self.count == 1:
             return compute()
@@ -50,7 +48,7 @@ class Ranks:
         result: T = box[0]
         return result
 
-    def gather(self, item: T) -> list[T]:
+    def gather[T](self, item: T) -> list[T]:
         """Every rank's item on the main rank, and an empty list on the others."""
         if self.count == 1:
             return [item]
@@ -58,7 +56,7 @@ class Ranks:
         _exchange(dist.gather_object, item, items if self.is_main else None)
         return items if self.is_main else []
 
-    def scatter(self, items: list[T]) -> T:
+    def scatter[T](self, items: list[T]) -> T:
         """This rank's item of the main rank's list."""
         if self.count == 1:
             return items[0]

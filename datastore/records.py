@@ -2,15 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from datastore.errors import UserError
 from datastore.storage import Folder
-
-T = TypeVar("T")
-
 
 _adapter: Callable[[type], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
@@ -19,11 +16,11 @@ def save(folder: Folder, name: str, record: object, replace: bool = True) -> boo
     return folder.write(name, _adapter(type(record)).dump_json(record) + b"\n", replace)
 
 
-def load(folder: Folder, name: str, kind: type[T]) -> T | None:
+def load[T](folder: Folder, name: str, kind: type[T]) -> T | None:
     """The record in a file, or None if there is no such file."""
     try:
         record: T = _adapter(kind).validate_json(folder.read(name))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     except ValidationError as error:
         problem = error.errors()[0]

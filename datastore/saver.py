@@ -56,7 +56,7 @@ class Saver:
         self._settings = resolve_settings(self._loaded, options or KeyOptions())
         self._takes_positions = "position_ids" in inspect.signature(self._model.forward).parameters
 
-    def __enter__(self) -> "Saver":
+    def __enter__(self) -> Saver:
         self._waiting: list[Sample] = []
         self._waiting_rows = self._shard_rows = self._shards = 0
         with ExitStack() as cleanup:

@@ -108,7 +108,7 @@ class ShardWriter:
         self._uploads = _Lane(OPEN_SHARDS)
         self._unpublished: deque[_OpenShard] = deque()
 
-    def __enter__(self) -> "ShardWriter":
+    def __enter__(self) -> ShardWriter:
         # A shard's time runs from the end of the last, since its first rows are computed before it begins.
         self._began = time.perf_counter()
         return self

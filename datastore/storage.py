@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 import tenacity
@@ -15,8 +15,6 @@ from fsspec.implementations.local import LocalFileSystem
 
 from datastore.config import Location
 from datastore.errors import UserError
-
-T = TypeVar("T")
 
 PARTIAL = ".partial"
 LOCK = ".lock"
@@ -40,7 +38,7 @@ class Folder:
     def __str__(self) -> str:
         return self.location
 
-    def __truediv__(self, name: str) -> "Folder":
+    def __truediv__(self, name: str) -> Folder:
         return Folder(f"{self.location.rstrip('/')}/{name}")
 
     def path(self, name: str = "") -> str:
@@ -161,7 +159,7 @@ class Folder:
             self.fs.rm(path)
             self.fs.mv(partial, path)
 
-    def _call(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    def _call[T](self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Run an operation, retrying a remote one through a short outage."""
         if self.is_local:
             return operation(*args, **kwargs)
@@ -174,7 +172,7 @@ class Folder:
         )
         try:
             return retrying(operation, *args, **kwargs)
-        except (FileNotFoundError, FileExistsError):
+        except FileNotFoundError, FileExistsError:
             raise
         except Exception as error:  # each fsspec driver raises its own classes
             raise UserError(

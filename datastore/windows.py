@@ -85,7 +85,7 @@ class Span(NamedTuple):
     """(rows,) int64, ascending: where each row's value stands in `tokens`."""
 
     @classmethod
-    def of(cls, tokens: np.ndarray) -> "Span":
+    def of(cls, tokens: np.ndarray) -> Span:
         return cls(tokens, value_positions(tokens))
 
     @property
@@ -101,13 +101,13 @@ class Span(NamedTuple):
         """(windows + 1,) the first row of each window, then the row count."""
         return np.append(np.flatnonzero(np.diff(self.starts, prepend=-1)), len(self.positions))
 
-    def select(self, rows: slice | np.ndarray) -> "Span":
+    def select(self, rows: slice | np.ndarray) -> Span:
         """Some of the rows, without the tokens before or after those they need."""
         positions = self.positions[rows]
         first = positions[0] - self.tokens["reach"][positions[0]]
         return Span(self.tokens[first : positions[-1] + 1], positions - first)
 
-    def split(self, rows: int) -> list["Span"]:
+    def split(self, rows: int) -> list[Span]:
         """Pieces of about `rows` rows, cut between windows so that none runs twice."""
         edges = self.window_edges()
         cuts = np.unique(edges[np.searchsorted(edges, [*range(0, edges[-1], rows), edges[-1]])])

@@ -40,7 +40,7 @@ class Codec:
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.mean, self.rotation, self.centroids, self.codebooks
 
-    def to(self, device: torch.device) -> "Codec":
+    def to(self, device: torch.device) -> Codec:
         mean, rotation, centroids, codebooks = (tensor.to(device) for tensor in self.tensors)
         return Codec(mean, rotation, centroids, codebooks, self.residual)
 

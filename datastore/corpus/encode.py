@@ -212,7 +212,7 @@ def _positions(lengths: list[int], offsets: list[int] | int = 0) -> np.ndarray:
 
 def _map_ahead(
     function: Callable[[_Batch], _Batch], batches: Iterator[_Batch], threads: int
-) -> Generator[_Batch, None, None]:
+) -> Generator[_Batch]:
     """An ordered map that reads only a few batches ahead."""
     pool = ThreadPoolExecutor(threads)
     running: deque[Future[_Batch]] = deque()

@@ -32,7 +32,7 @@ class Source:
     """Bytes as stored, the target's included."""
     fs: Any
     path: str
-    target: "Source | None" = None
+    target: Source | None = None
 
     @contextmanager
     def open(self) -> Iterator[Any]:

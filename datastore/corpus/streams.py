@@ -6,6 +6,7 @@ import io
 import lzma
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from compression import zstd
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any
@@ -22,17 +23,12 @@ RECORD_LIMIT = 1 << 27
 """Characters in one line or record. A whole text file has no limit."""
 _ARROW_END = b"\xff\xff\xff\xff\0\0\0\0"
 
-
-def _unzstd(file: Any) -> Any:
-    return pa.CompressedInputStream(file, "zstd")  # unlike zstandard, it notices a cut stream
-
-
 _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": _unzstd,
-    ".zstd": _unzstd,
+    ".zst": zstd.open,
+    ".zstd": zstd.open,
 }
 
 
@@ -72,7 +68,7 @@ def open_bytes(source: Source, advance: Advance) -> Iterator[Any]:
         compression = suffixes(source)[1]
         try:
             yield _DECOMPRESSORS[compression](file) if compression else file
-        except (EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+        except (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, pa.ArrowException) as error:
             raise OSError(str(error)) from error
 
 

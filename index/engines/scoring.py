@@ -32,10 +32,10 @@ class Block(NamedTuple):
     biases: Tensor
     """(m,) float32."""
 
-    def part(self, start: int, rows: int) -> "Block":
+    def part(self, start: int, rows: int) -> Block:
         return Block(self.start + start, self.keys[start : start + rows], self.biases[start : start + rows])
 
-    def split(self, rows: int) -> list["Block"]:
+    def split(self, rows: int) -> list[Block]:
         return [self.part(start, rows) for start in range(0, len(self.keys), rows)]
 
 
@@ -49,7 +49,7 @@ class Probes(NamedTuple):
     constants: Tensor
     """(n, 1) float32, which turn scores into distances."""
 
-    def take(self, rows: Tensor | slice) -> "Probes":
+    def take(self, rows: Tensor | slice) -> Probes:
         return Probes(*(field[rows] for field in self))
 
     def scores(self, block: Block) -> Tensor:

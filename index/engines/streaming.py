@@ -1,32 +1,23 @@
 """Bring keys from the shards to the device, ahead of the computation that needs them."""
 
 import functools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from datastore.reader import Table
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 BLOCKS_AHEAD = {"cpu": 3, "cuda": 8}
 
 
-def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+def ahead[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Result]:
     """Like map, with up to `threads` results in the making."""
-    making: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for item in items:
-            making.append(pool.submit(work, item))
-            if len(making) == threads:
-                yield making.popleft().result()
-        while making:
-            yield making.popleft().result()
+        yield from pool.map(work, items, buffersize=threads)
 
 
 def numbered(device: torch.device) -> torch.device:

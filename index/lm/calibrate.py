@@ -38,7 +38,7 @@ class Examples(NamedTuple):
     excerpts: Tensor
     """(n,) the number of the excerpt that each came from."""
 
-    def select(self, rows: slice | Tensor) -> "Examples":
+    def select(self, rows: slice | Tensor) -> Examples:
         return Examples(self.evidence.select(rows), *(column[rows] for column in self[1:]))  # type: ignore[call-overload]
 
 
@@ -55,11 +55,11 @@ def join(parts: list[Examples]) -> Examples:
     return Examples(Evidence._make([found, *map(torch.cat, details), bands[0]]), *map(torch.cat, rest))
 
 
-def collect(excerpts: list[Excerpt], scorer: "Scorer", retriever: Retriever) -> Examples:
+def collect(excerpts: list[Excerpt], scorer: Scorer, retriever: Retriever) -> Examples:
     parts: list[Examples] = []
     edges = np.cumsum([0, *(len(excerpt.span.positions) for excerpt in excerpts)])
 
-    def keep(batch: "Predictions") -> None:
+    def keep(batch: Predictions) -> None:
         numbers = np.searchsorted(edges, batch.rows, side="right") - 1
         runs = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
         for rows in itertools.starmap(slice, itertools.pairwise(runs)):
@@ -148,7 +148,7 @@ def _spread(size: int, count: int) -> Iterable[int]:
 
 
 @torch.inference_mode()
-def invented_excerpts(scorer: "Scorer") -> list[Excerpt]:
+def invented_excerpts(scorer: Scorer) -> list[Excerpt]:
     """Text sampled from the model. No store can help with it, so it teaches the gate when to stay out."""
     model, windowing = scorer.model, scorer.settings.windowing
     start = windowing.bos if windowing.bos is not None else model.generation_config.bos_token_id

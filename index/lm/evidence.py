@@ -30,7 +30,7 @@ class Evidence(NamedTuple):
     bands: Tensor
     """(vocabulary,) int64: each token's band of rarity. All queries share it."""
 
-    def select(self, rows: slice | Tensor) -> "Evidence":
+    def select(self, rows: slice | Tensor) -> Evidence:
         neighbours = Neighbours(*(part[rows] for part in self.neighbours))
         return Evidence._make([neighbours, *(part[rows] for part in self[1:-1]), self.bands])
 

@@ -17,7 +17,7 @@ class Rarity:
         self.bands = torch.bucketize(counts / counts.sum().clamp(min=1), EDGES.to(counts.device))
         self._members = torch.nn.functional.one_hot(self.bands, BANDS).T.float().contiguous()
 
-    def without(self, values: Tensor) -> "Rarity":
+    def without(self, values: Tensor) -> Rarity:
         """As if the store lacked the rows with these values."""
         return Rarity(self.counts - values.bincount(minlength=len(self.counts)).to(self.counts.device))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,8 +24,6 @@ from index.config import SearchOptions
 from index.lm.config import StoredModelOptions
 from index.lm.evidence import HISTORY, NO_TOKEN, histories
 from index.search import Searcher
-
-Reading = TypeVar("Reading", bound=CorpusOptions)
 
 # The most logits that a batch may hold.
 BATCH_LOGITS = 1 << 29
@@ -115,7 +113,7 @@ def stored_reading(store: Store) -> CorpusOptions:
     return CorpusOptions(**next(filter(None, given), {}))
 
 
-def with_stored_fields(options: Reading, store: Store) -> Reading:
+def with_stored_fields[Reading: CorpusOptions](options: Reading, store: Store) -> Reading:
     """Pairs get the store's prefix, and an encoder-decoder's its fields, unless others are given."""
     stored = stored_reading(store)
     if store.settings.windowing.encoder_decoder and not (options.source_field or options.parallel):

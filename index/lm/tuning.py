@@ -79,7 +79,7 @@ class Tuned(NamedTuple):
 
 
 def tune_on(
-    excerpts: list[Excerpt], scorer: "Scorer", retriever: Retriever, digests: Sequence[str] = ()
+    excerpts: list[Excerpt], scorer: Scorer, retriever: Retriever, digests: Sequence[str] = ()
 ) -> Tuned:
     """Fit the plain formula and the gate on most excerpts, and keep whichever is better on the rest."""
     began = time.perf_counter()
@@ -124,7 +124,7 @@ def tunable_text(searcher: Searcher) -> StoredText | None:
     return text if text and sum(map(len, text.ranges.values())) >= FEWEST_ROWS else None
 
 
-def tune_on_own_text(scorer: "Scorer", retriever: Retriever) -> Tuned:
+def tune_on_own_text(scorer: Scorer, retriever: Retriever) -> Tuned:
     text = tunable_text(retriever.searcher)
     return tune_on(own_excerpts(text), scorer, retriever) if text else from_distances(retriever.searcher)
 

@@ -64,12 +64,12 @@ class Batch:
             if self.can_join:
                 self._fit_cache([self])
 
-    def join(self, other: "Batch") -> None:
+    def join(self, other: Batch) -> None:
         """Take over the choices of a batch of the same kind. Both have made a step."""
         self.choices = self.choices + other.choices
         self._fit_cache([self, other])
 
-    def _fit_cache(self, batches: list["Batch"]) -> None:
+    def _fit_cache(self, batches: list[Batch]) -> None:
         """Stack the batches' caches, padded or cut on the left to the longest choice."""
         length = max(len(choice.read) for choice in self.choices) - 1
         caches: list[Any] = [batch._cache for batch in batches]
