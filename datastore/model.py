@@ -47,6 +47,13 @@ class LoadedModel:
     def vocabulary_size(self) -> int:
         return int(self.model.get_input_embeddings().weight.shape[0])
 
+    def readable(self, ids: list[int]) -> list[int]:
+        """Refuse a token that was added to the tokenizer alone. On a GPU it would fail later calls too."""
+        if (largest := max(ids, default=0)) >= self.vocabulary_size:
+            token = self.tokenizer.convert_ids_to_tokens(largest)
+            raise UserError(f"The text holds the token {token!r}, which the model lacks. Remove it.")
+        return ids
+
 
 def load_model(location: Location, options: LoadOptions, device: torch.device) -> LoadedModel:
     """Our own copy of a model, ready for inference on `device`."""

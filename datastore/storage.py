@@ -1,6 +1,7 @@
 """One folder type for local disks and fsspec URLs, in which files appear whole or not at all."""
 
 import errno
+import io
 import os
 import tempfile
 import uuid
@@ -60,13 +61,14 @@ class Folder:
         return self._call(self.fs.cat_file, self.path(name), start=start, end=stop)
 
     def read_into(self, name: str, start: int, buffer: memoryview) -> None:
-        if not self.is_local:
-            buffer[:] = self.read(name, start, start + len(buffer))
-            return
-        with Path(self.path(name)).open("rb") as file:
-            file.seek(start)
-            if file.readinto(buffer) < len(buffer):
-                raise UserError(f"{self}/{name} is cut short. Run `knn-lm verify` to see how to redo it.")
+        if self.is_local:
+            with Path(self.path(name)).open("rb") as file:
+                file.seek(start)
+                count = file.readinto(buffer)
+        else:
+            count = io.BytesIO(self.read(name, start, start + len(buffer))).readinto(buffer)
+        if count < len(buffer):
+            raise UserError(f"{self}/{name} is cut short. Run `knn-lm verify` to see how to redo it.")
 
     def write(self, name: str, data: bytes, replace: bool = True) -> bool:
         with self.staged(name) as file:

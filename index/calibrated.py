@@ -1,5 +1,6 @@
 """build-index as users call it: the index, then the tuning that goes with it."""
 
+import functools
 from dataclasses import dataclass
 
 from datastore.errors import UserError
@@ -39,7 +40,9 @@ def build_index(options: BuildIndexOptions) -> TunedIndex | None:
 
 
 def _tuned(options: BuildIndexOptions) -> Tuned:
-    searcher = Searcher(options.store, SearchOptions(index=options.name), Ranks(alone=True).device)
+    device = Ranks(alone=True).device
+    open_searcher = functools.partial(Searcher, options.store, SearchOptions(index=options.name), device)
+    searcher = open_searcher()
     if saved := load_tuning(searcher):
         return saved
     store = searcher.table
@@ -48,16 +51,16 @@ def _tuned(options: BuildIndexOptions) -> Tuned:
     else:
         from index.lm.scoring import Scorer, load_stored_model  # seconds that --no-tune need not wait
 
+        del searcher  # how a GPU searches depends on the memory that the model leaves
         try:
-            loaded = load_stored_model(store.settings, options, searcher.device)
+            loaded = load_stored_model(store.settings, options, device)
         except UserError as error:
             if options.model:
                 raise
             # Left unsaved, so that the first command that has the model tunes properly.
             say(f"The index is built, but not tuned. {error}")
-            return from_distances(searcher)
-        if searcher.device.type == "cuda":  # how it searches depends on the memory that the model leaves
-            searcher = Searcher(store, searcher.options, searcher.device)
+            return from_distances(open_searcher())
+        searcher = open_searcher()
         tuned = tune_on_own_text(Scorer(loaded.model, store.settings), Retriever(searcher))
     save_tuning(searcher, tuned)
     return tuned

@@ -22,6 +22,7 @@ from index.engines.exact import ExactSearch
 from index.engines.ivf import TorchIVF
 from index.engines.queries import checked
 from index.engines.split import SplitSearch
+from index.engines.streaming import numbered
 from index.ondisk import open_on_disk
 from index.recipe import parse
 from index.record import IndexRecord, is_whole, load_record, reading
@@ -55,7 +56,7 @@ class Searcher:
         self.table = store if isinstance(store, Table) else open_table(store)
         self.options = options
         self._location = str(store.folder) if isinstance(store, Table) else os.fspath(store)
-        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.device = numbered(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
         self._folder = self.table.indexes / options.index
         record = load_record(self._folder)
         self.metric: Metric = options.metric or (record.metric if record else "l2")
@@ -78,6 +79,7 @@ class Searcher:
             queries = torch.from_numpy(np.array(queries, np.float32, order="C"))
         k = min(self.options.k if k is None else k, self.table.rows)
         if queries.shape[:1] == (0,):
+            checked(queries, self.table.dimension, k, queries.device)
             nothing = torch.empty((0, k), device=queries.device)
             return Neighbours(nothing, nothing.long(), nothing.long())
         distances, ids = self._engine(queries, k)

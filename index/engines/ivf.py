@@ -22,6 +22,7 @@ from index.engines.streaming import numbered
 
 METRICS = (faiss.METRIC_L2, faiss.METRIC_INNER_PRODUCT)
 RUN = 16
+ALWAYS_AFFORDABLE = 1 << 28
 
 
 def _unwrap(index: Any) -> tuple[list[Any], Any]:
@@ -104,10 +105,8 @@ class TorchIVF:
         self._pages = Pages(ivf, device, self.dtype)
         fusable = device.type == "cuda" and self.dtype != torch.float32
         self._products = trusted_products(self._pages) if fusable else torch_products
-        # The most scores held at once. The more queries go together, the less often a page is decoded.
-        self.budget = (
-            min(max(room_for_keys(device) // 16, 1 << 28), 1 << 31) if device.type == "cuda" else 1 << 24
-        )
+        self.budget = 1 << (31 if device.type == "cuda" else 24)
+        """The most scores held at once. The more queries go together, the less often a page is decoded."""
 
     def search(self, queries: Tensor, k: int, nprobe: int) -> Neighbours:
         """(n, k) float32 distances and int64 ids, nearest first. A missing neighbour has +inf and -1."""
@@ -115,7 +114,11 @@ class TorchIVF:
         if nprobe < 1:
             raise UserError(f"nprobe is {nprobe}. Probe at least one list.")
         nprobe = min(nprobe, len(self._centroids))
-        starts = range(0, len(queries), max(1, self.budget // (8 * max(k, nprobe, self.dimension))))
+        starts = range(
+            0,
+            len(queries),
+            max(1, min(self.budget, ALWAYS_AFFORDABLE) // (8 * max(k, nprobe, self.dimension))),
+        )
         return in_rounds(lambda some: self._answer(some, k, nprobe), queries, k, starts)
 
     def _answer(self, queries: Tensor, k: int, nprobe: int) -> Neighbours:
@@ -125,9 +128,10 @@ class TorchIVF:
         # Queries with about as many pages go together, so that little of their table of scores is padding.
         widths, order = self._pages.counts[lists].sum(dim=1).sort(descending=True)
         distances, ids = nothing_found(queries, k)
+        budget = self._affordable(len(queries) * int(widths[0]) * self._pages.size)
         while len(order):
             width = int(widths[0])
-            count = max(1, self.budget // (width * self._pages.size + nprobe * self._pages.width))
+            count = max(1, budget // (width * self._pages.size + nprobe * self._pages.width))
             rows, order, widths = order[:count], order[count:], widths[count:]
             scores, pages = self._score(queries[rows], lists[rows], width)
             best, places = _least(scores, min(k, scores.shape[1]))
@@ -137,8 +141,14 @@ class TorchIVF:
             del scores  # Before the next table is made.
         return distances, ids
 
+    def _affordable(self, scores: int) -> int:
+        """The budget, lowered to what a GPU has free at this moment. Asking is slow for a few queries."""
+        if self.device.type != "cuda" or scores <= ALWAYS_AFFORDABLE:
+            return self.budget
+        return min(self.budget, max(ALWAYS_AFFORDABLE, room_for_keys(self.device) // 16))
+
     def _nearest_lists(self, queries: Tensor, nprobe: int) -> Tensor:
-        parts = queries.split(max(1, self.budget // len(self._centroids)))
+        parts = queries.split(max(1, min(self.budget, ALWAYS_AFFORDABLE) // len(self._centroids)))
         scores = (self._coarse.probes(part).scores(self._coarse_keys) for part in parts)
         return torch.cat([part.topk(nprobe, largest=False, sorted=False).indices for part in scores])
 

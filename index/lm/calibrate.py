@@ -62,6 +62,7 @@ def collect(excerpts: list[Excerpt], scorer: Scorer, retriever: Retriever) -> Ex
     def keep(batch: Predictions) -> None:
         numbers = np.searchsorted(edges, batch.rows, side="right") - 1
         runs = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
+        made = []  # kept only at the end, since a batch that runs out of memory is done again
         for rows in itertools.starmap(slice, itertools.pairwise(runs)):
             number, hidden = numbers[rows.start], excerpts[numbers[rows.start]].hidden
             ranges = (
@@ -71,15 +72,9 @@ def collect(excerpts: list[Excerpt], scorer: Scorer, retriever: Retriever) -> Ex
                 batch.keys[rows], batch.log_probs[rows], batch.history[rows], hidden=ranges
             )
             values = batch.values[rows]
-            parts.append(
-                Examples(
-                    evidence,
-                    values,
-                    batch.base[rows],
-                    evidence.bands[values],
-                    torch.full_like(values, number),
-                )
-            )
+            places = torch.full_like(values, number)
+            made.append(Examples(evidence, values, batch.base[rows], evidence.bands[values], places))
+        parts.extend(made)
         bar.update(len(batch.rows))
 
     with progress("Tuning", int(edges[-1]), "tokens") as bar:

@@ -78,7 +78,8 @@ def _evaluate(options: EvalOptions, ranks: Ranks) -> Evaluation | None:
 
 def score_span(span: Span, augmented: Augmented, ranks: Ranks) -> np.ndarray:
     """(rows, len(SCORES)) float32 on the main rank. The pieces are the same for any number of ranks."""
-    pieces = span.split(PIECE_BATCHES * augmented.scorer.extractor.batch_tokens)
+    # A rank that ran out of memory has smaller batches, and must still cut the same pieces.
+    pieces = span.split(PIECE_BATCHES * ranks.from_main(lambda: augmented.scorer.extractor.batch_tokens))
     own = ranks.share(pieces)
     tokens = sum(len(piece.positions) for piece in own)
     with (

@@ -68,9 +68,8 @@ def encode_prompt(loaded: LoadedModel, text: str, prefix: str = "") -> list[int]
     """A prompt's tokens, as a document or source that opens with it has them in a store."""
     text = prefix + text.removeprefix(prefix)
     if loaded.model.config.is_encoder_decoder:
-        ids: list[int] = loaded.tokenizer(text, verbose=False).input_ids
-        return ids
-    ids = loaded.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        return loaded.readable(loaded.tokenizer(text, verbose=False).input_ids)
+    ids = loaded.readable(loaded.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
     opening = opening_token(loaded.tokenizer)
     if opening is None and not ids:
         opening = loaded.tokenizer.bos_token_id

@@ -92,7 +92,7 @@ def _chat_prompt(request: ChatRequest, served: Served) -> list[int]:
         raise UserError(f"The model's chat template refuses these messages: {error}. Mend them.") from error
     if not ids:
         raise UserError("The model's chat template makes nothing of these messages. Check their roles.")
-    return ids
+    return served.loaded.readable(ids)
 
 
 def _length(prompt: list[int], asked: int | None, usual: int, served: Served) -> int:

@@ -138,7 +138,7 @@ def _ids(request: ScoreRequest, served: Served, closed: bool) -> list[int]:
     if not isinstance(request.text, str):
         return require_known(request.text, served, "text")
     side = "text_target" if served.settings.windowing.encoder_decoder else "text"
-    ids: list[int] = tokenizer(**{side: request.text}, verbose=False).input_ids
+    ids = served.loaded.readable(tokenizer(**{side: request.text}, verbose=False).input_ids)
     return ids if closed else ids[: len(ids) - len(specials(tokenizer, side).closing)]
 
 

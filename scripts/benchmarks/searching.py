@@ -130,6 +130,7 @@ def ivf_figures(store: Store, queries: Tensor, truth: Tensor, options: Options) 
         "baseline_": lambda count: torch.from_numpy(index.search(on_host[:count], options.k)[1]),
     }
     figures = {"factory": built.factory, "nprobe": built.nprobe, "faiss_threads": faiss.omp_get_max_threads()}
+    figures["products"] = engine._products.__name__
     for prefix, search in searches.items():
         figures[f"{prefix}recall"] = recall(search(len(truth)), truth)
         seconds = median_seconds(lambda search=search: search(len(queries)), options.repeats)

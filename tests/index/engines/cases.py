@@ -87,18 +87,28 @@ def search_pages(serialised, queries, device):
     return engine._products.__name__, *(part.cpu().numpy() for part in found)
 
 
-def compile_for_h100(dimension):
+def compile_for_h100(kernel, types, aligned, constants, launch):
     """The PTX and the bytes of shared memory, specialised as a launch would."""
     import triton
     from triton.backends.compiler import GPUTarget
 
+    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+    hints = {(position,): [["tt.divisibility", 16]] for position in aligned}
+    source = triton.compiler.ASTSource(kernel, signature, constants, hints)
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), launch)
+    return compiled.asm["ptx"], compiled.metadata.shared
+
+
+def exact_kernel():
     from index.engines.kernel import LAUNCH, TILE, filter_products
 
-    constants = TILE | {"WIDTH": dimension}
     types = ["*fp16", "*fp32", "*fp16", "*fp32", "*fp32", "*i32", "*i64", "i32", "i32", "i64", "i32"]
-    types += ["constexpr"] * len(constants)
-    aligned = {(position,): [["tt.divisibility", 16]] for position in (0, 2, 4, 5, 6)}
-    signature = dict(zip(filter_products.arg_names, types, strict=True))
-    source = triton.compiler.ASTSource(filter_products, signature, constants, aligned)
-    kernel = triton.compile(source, GPUTarget("cuda", 90, 32), LAUNCH)
-    return kernel.asm["ptx"], kernel.metadata.shared
+    return filter_products, types, (0, 2, 4, 5, 6), TILE | {"WIDTH": 768}, LAUNCH
+
+
+def page_kernel():
+    from index.engines.page_kernel import DEPTH, LAUNCH, MOST_ROWS, decode_and_multiply
+
+    types = ["*bf16", "*fp32", *["*i64"] * 5, "*u8", "*bf16", "*fp32", "*fp32"]
+    sizes = {"PAGE": 256, "BYTES": 64, "WORD": 8, "GROUP": 128, "ROWS": MOST_ROWS, "STEP": DEPTH // 8}
+    return decode_and_multiply, types, range(len(types)), sizes, LAUNCH

@@ -66,10 +66,11 @@ def test_the_page_kernel_gives_distances_to_the_decoded_rows(triton_process, fac
     np.testing.assert_allclose(distances, np.take_along_axis(wanted, ids, axis=1), atol=0.05)
 
 
-def test_the_kernel_compiles_to_hopper_matrix_instructions(tmp_path, monkeypatch):
+@pytest.mark.parametrize("kernel", [cases.exact_kernel, cases.page_kernel])
+def test_the_kernels_compile_to_hopper_matrix_instructions(tmp_path, monkeypatch, kernel):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
 
-    ptx, shared_bytes = cases.compile_for_h100(768)
+    ptx, shared_bytes = cases.compile_for_h100(*kernel())
 
     assert "wgmma.mma_async" in ptx and "cp.async" in ptx
     assert 2 * shared_bytes <= 227 * 1024

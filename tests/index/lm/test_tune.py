@@ -1,3 +1,4 @@
+import itertools
 import shutil
 
 import numpy as np
@@ -233,3 +234,19 @@ def test_a_quoted_row_gets_half_the_probability_from_a_gate_that_stays_out(neare
 
     assert float(mixed.sum()) == pytest.approx(1, abs=1e-5)
     assert float(mixed[3]) == pytest.approx(0.51 if trusted else 0.02, abs=1e-4)
+
+
+def test_a_batch_that_runs_out_of_memory_gives_its_examples_once(world):
+    store, calls = Store(world.store), itertools.count()
+
+    class Cramped(Retriever):
+        def evidence(self, *arguments, **options):
+            if next(calls) == 1:
+                raise torch.OutOfMemoryError
+            return super().evidence(*arguments, **options)
+
+    excerpts = [Excerpt(StoredText(store).span(row, 40)[1]) for row in (100, 900, 1700)]
+
+    examples = collect(excerpts, Scorer(load(world.model)[0], store.settings), Cramped(Searcher(store)))
+
+    assert examples.excerpts.bincount().tolist() == [len(excerpt.span.positions) for excerpt in excerpts]

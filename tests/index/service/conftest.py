@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import transformers
 
 from tests.index.service.running import MARKUP, TOKEN, Server, make_store
 from tests.models import sentences
@@ -24,6 +25,9 @@ def stores(tmp_path_factory, tiny_model, documents):
     root = tmp_path_factory.mktemp("service") / "stores"
     chat = shutil.copytree(tiny_model("mistral", bos=True), root.parent / "chat-model")
     (chat / "chat_template.jinja").write_text(TEMPLATE)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(chat)
+    tokenizer.add_tokens([f"<unembedded {number}>" for number in range(300)])
+    tokenizer.save_pretrained(chat)
     texts = [{"text": text} for text in documents]
     make_store(root / "gpt2", tiny_model(), texts, context=32)
     make_store(root / "markup", tiny_model(), [{"text": f"the cat {MARKUP} sees"}])

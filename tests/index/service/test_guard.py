@@ -130,6 +130,19 @@ def test_no_request_breaks_the_server(server, case):
     assert response.status_code in (200, 400) and "server_error" not in response.text
 
 
+@pytest.mark.parametrize("route", ["completions", "chat/completions", "score", "neighbors"])
+def test_a_token_that_only_the_tokenizer_has_is_refused(server, route):
+    text = "the cat <unembedded 299> sees"
+    asked = {
+        "completions": {"prompt": text},
+        "chat/completions": {"messages": [{"role": "user", "content": text}]},
+    }
+
+    refused = server.post(route, 400, model="chat", **asked.get(route, {"text": text}))
+
+    assert "'<unembedded 299>', which the model lacks" in refused["error"]["message"]
+
+
 def test_every_route_is_described_and_counted(server):
     before = server.metric("knn_requests_total", route="/v1/jobs/{name}", status="404")
     server.http.get("/v1/jobs/absent")
