@@ -2,9 +2,9 @@
 
 import torch
 
-# Against keys of this size, 400 TFLOP/s answer 12,500 queries a second. That is an estimate of both what an
-# H100 sustains, and of what FAISS manages at k = 1024 on the CPU cores that come with one.
-MAX_KEY_BYTES = 32 * 10**9
+# At 400 TFLOP/s, a query against keys of this size takes 10 µs, and so should one through the index on the
+# same GPU. Both are estimates for an H100.
+MAX_KEY_BYTES = 4 * 10**9
 WORKING_BYTES = 4 << 30
 
 

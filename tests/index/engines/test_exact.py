@@ -175,7 +175,7 @@ def test_bad_input_is_refused(tmp_path, key, queries, k, cause):
 
 @pytest.mark.parametrize(
     ("rows", "free", "quicker"),
-    [(20e6, 75e9, True), (20e6, 20e9, False), (60e6, 140e9, False), (1e6, 3e9, False)],
+    [(2e6, 75e9, True), (2e6, 8e9, False), (20e6, 140e9, False), (1e6, 3e9, False)],
 )
 def test_exact_search_is_chosen_for_keys_that_fit_and_multiply_quickly(monkeypatch, rows, free, quicker):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
