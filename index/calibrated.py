@@ -41,17 +41,17 @@ def build_index(options: BuildIndexOptions) -> TunedIndex | None:
 
 def _tuned(options: BuildIndexOptions) -> Tuned:
     device = Ranks(alone=True).device
-    open_searcher = functools.partial(Searcher, options.store, SearchOptions(index=options.name), device)
-    searcher = open_searcher()
-    if saved := load_tuning(searcher):
+    searcher = functools.cache(lambda: Searcher(options.store, SearchOptions(index=options.name), device))
+    if saved := load_tuning(searcher()):
         return saved
-    store = searcher.table
-    if not (isinstance(store, Store) and tunable_text(searcher)):
-        tuned = from_distances(searcher)
+    store = searcher().table
+    if not (isinstance(store, Store) and tunable_text(searcher())):
+        tuned = from_distances(searcher())
     else:
         from index.lm.scoring import Scorer, load_stored_model  # seconds that --no-tune need not wait
 
-        del searcher  # how a GPU searches depends on the memory that the model leaves
+        if device.type == "cuda":  # how it searches depends on the memory that the model leaves
+            searcher.cache_clear()
         try:
             loaded = load_stored_model(store.settings, options, device)
         except UserError as error:
@@ -59,8 +59,7 @@ def _tuned(options: BuildIndexOptions) -> Tuned:
                 raise
             # Left unsaved, so that the first command that has the model tunes properly.
             say(f"The index is built, but not tuned. {error}")
-            return from_distances(open_searcher())
-        searcher = open_searcher()
-        tuned = tune_on_own_text(Scorer(loaded.model, store.settings), Retriever(searcher))
-    save_tuning(searcher, tuned)
+            return from_distances(searcher())
+        tuned = tune_on_own_text(Scorer(loaded.model, store.settings), Retriever(searcher()))
+    save_tuning(searcher(), tuned)
     return tuned

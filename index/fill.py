@@ -14,10 +14,10 @@ from datastore.progress import progress, say
 from datastore.ranks import Ranks
 from datastore.reader import Table
 from datastore.storage import Folder
+from datastore.threads import ahead
 from index import fastscan, keys
 from index.codec import Codec, train_codec
 from index.config import IndexOptions
-from index.engines.streaming import ahead
 from index.recipe import Compressed, Custom, Recipe, takes_rows_once
 from index.record import load_index, written
 

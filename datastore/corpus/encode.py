@@ -2,9 +2,7 @@
 
 import itertools
 import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -19,6 +17,7 @@ from datastore.corpus.streams import Advance
 from datastore.corpus.tokenizer import BareTokenizer, specials
 from datastore.corpus.whole import Record, RecordTokenizer
 from datastore.errors import UserError
+from datastore.threads import ahead
 from datastore.windows import TOKEN, Windowing, record_tokens_at, text_tokens_at
 
 BATCH = 1 << 19
@@ -75,7 +74,7 @@ class Encoder:
         room = np.iinfo(np.int64).max if max_tokens is None else max_tokens
         offset = 0  # into the document that the last block ended in
         batches = self._batches(read_documents(sources, self._options, advance))
-        with closing(_map_ahead(self._tokenise, batches, self._threads)) as results:
+        with closing(ahead(self._tokenise, batches, self._threads)) as results:
             for items, skipped, error in results:
                 if items and isinstance(items[0], Record):
                     block = self._record_block(items, room)
@@ -208,20 +207,3 @@ def _positions(lengths: list[int], offsets: list[int] | int = 0) -> np.ndarray:
     """(sum of lengths,) int64: counts up from each run's offset."""
     sizes = np.array(lengths, np.int64)
     return np.arange(sizes.sum()) + np.repeat(np.array(offsets, np.int64) - (sizes.cumsum() - sizes), sizes)
-
-
-def _map_ahead(
-    function: Callable[[_Batch], _Batch], batches: Iterator[_Batch], threads: int
-) -> Generator[_Batch]:
-    """An ordered map that reads only a few batches ahead."""
-    pool = ThreadPoolExecutor(threads)
-    running: deque[Future[_Batch]] = deque()
-    try:
-        for batch in batches:
-            running.append(pool.submit(function, batch))
-            if len(running) > threads:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

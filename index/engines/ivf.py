@@ -114,11 +114,7 @@ class TorchIVF:
         if nprobe < 1:
             raise UserError(f"nprobe is {nprobe}. Probe at least one list.")
         nprobe = min(nprobe, len(self._centroids))
-        starts = range(
-            0,
-            len(queries),
-            max(1, min(self.budget, ALWAYS_AFFORDABLE) // (8 * max(k, nprobe, self.dimension))),
-        )
+        starts = range(0, len(queries), self._queries_at_once(8 * max(k, nprobe, self.dimension)))
         return in_rounds(lambda some: self._answer(some, k, nprobe), queries, k, starts)
 
     def _answer(self, queries: Tensor, k: int, nprobe: int) -> Neighbours:
@@ -141,6 +137,9 @@ class TorchIVF:
             del scores  # Before the next table is made.
         return distances, ids
 
+    def _queries_at_once(self, numbers_each: int) -> int:
+        return max(1, min(self.budget, ALWAYS_AFFORDABLE) // numbers_each)
+
     def _affordable(self, scores: int) -> int:
         """The budget, lowered to what a GPU has free at this moment. Asking is slow for a few queries."""
         if self.device.type != "cuda" or scores <= ALWAYS_AFFORDABLE:
@@ -148,7 +147,7 @@ class TorchIVF:
         return min(self.budget, max(ALWAYS_AFFORDABLE, room_for_keys(self.device) // 16))
 
     def _nearest_lists(self, queries: Tensor, nprobe: int) -> Tensor:
-        parts = queries.split(max(1, min(self.budget, ALWAYS_AFFORDABLE) // len(self._centroids)))
+        parts = queries.split(self._queries_at_once(len(self._centroids)))
         scores = (self._coarse.probes(part).scores(self._coarse_keys) for part in parts)
         return torch.cat([part.topk(nprobe, largest=False, sorted=False).indices for part in scores])
 

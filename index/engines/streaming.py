@@ -1,23 +1,15 @@
 """Bring keys from the shards to the device, ahead of the computation that needs them."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from datastore.reader import Table
+from datastore.threads import ahead
 
 BLOCKS_AHEAD = {"cpu": 3, "cuda": 8}
-
-
-def ahead[Item, Result](
-    work: Callable[[Item], Result], items: Iterable[Item], threads: int
-) -> Iterator[Result]:
-    """Like map, with up to `threads` results in the making."""
-    with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(work, items, buffersize=threads)
 
 
 def numbered(device: torch.device) -> torch.device:
